@@ -1,0 +1,1 @@
+"""A torch.compile backend that fuses through topk, amax, select and matmul."""

@@ -1,0 +1,1 @@
+"""The compiler: from ATen operators to kernel source."""

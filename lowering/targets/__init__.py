@@ -1,0 +1,1 @@
+"""The targets, which choose schedules and print kernels."""
