@@ -1,0 +1,1 @@
+"""The NKI target: kernels for AWS Trainium."""
