@@ -1,0 +1,37 @@
+"""The element types that the IR knows."""
+
+import math
+
+import torch
+
+NAMES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+HALVES = (torch.float16, torch.bfloat16)
+SMALL_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+
+Number = bool | int | float
+
+
+def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that arithmetic on `dtype` is done in. A `Cast` then rounds or wraps the result."""
+    if dtype in HALVES:
+        return torch.float32
+    return torch.int32 if dtype in SMALL_INTEGERS else dtype
+
+
+def extremes(dtype: torch.dtype) -> tuple[Number, Number]:
+    if dtype == torch.bool:
+        return False, True
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max

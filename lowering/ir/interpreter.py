@@ -1,0 +1,153 @@
+"""Runs a kernel with torch operators: the oracle that tells a pass's bug from an emitter's."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import sympy
+import torch
+
+from lowering.ir.index import Axes, Axis, Index, without
+from lowering.ir.kernel import Kernel
+from lowering.ir.ops import OPS
+from lowering.ir.values import (
+    Broadcast,
+    Cast,
+    Const,
+    Dot,
+    Gather,
+    InRange,
+    Iota,
+    Load,
+    Map,
+    Positions,
+    Reduce,
+    Store,
+    TopK,
+    Value,
+)
+from lowering.sizes import Sizes
+
+
+def interpret(
+    kernel: Kernel,
+    inputs: Sequence[torch.Tensor],
+    symbols: Mapping[sympy.Symbol, int] | None = None,
+) -> list[torch.Tensor]:
+    """The kernel's outputs, from CPU tensors for `kernel.inputs`."""
+    run = _Run(kernel, inputs, Sizes(symbols))
+    for value in kernel.values:
+        run.results[value] = run.evaluate(value)
+    return [run.results[store] for store in kernel.stores]
+
+
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements that a tensor spans, as one row."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((last + 1,), (1,))
+
+
+class _Run:
+    """Every result has one dimension for each axis of the kernel, of size 1 if it lacks it."""
+
+    def __init__(self, kernel: Kernel, inputs: Sequence[torch.Tensor], sizes: Sizes) -> None:
+        self.axes = kernel.axes
+        self.sizes = sizes
+        self.memory = dict(zip(kernel.inputs, map(_memory, inputs), strict=True))
+        self.results: dict[Value, torch.Tensor] = {}
+        self.positions: dict[TopK, torch.Tensor] = {}
+
+    def evaluate(self, value: Value) -> torch.Tensor:
+        results = self.results
+        match value:
+            case Const(number, dtype):
+                return torch.full(self.shape(()), number, dtype=dtype)
+            case Iota(index):
+                return self.index(index)
+            case Load(buffer, index):
+                return self.memory[buffer][self.index(index) * self.inside(value.axes)]
+            case Map(op, args):
+                return OPS[op].reference(*(results[arg] for arg in args))
+            case Cast(source, dtype):
+                return results[source].to(dtype)
+            case Broadcast(source):
+                return results[source].expand(self.shape(value.axes))
+            case InRange(source, size):
+                valid = (results[source] >= 0) & (results[source] < self.sizes.hint(size))
+                if (~valid & self.inside(value.axes)).any():
+                    raise IndexError("index out of range")
+                return results[source] * valid
+            case Reduce(over, source, reducer):
+                padded = self.whole(source, over).masked_fill(
+                    ~self.inside(over), reducer.identity(value.dtype)
+                )
+                return reducer.reference(padded, self.dims(over), keepdim=True).to(value.dtype)
+            case TopK():
+                return self.topk(value)
+            case Positions(topk):
+                return self.positions[topk]
+            case Dot():
+                return self.dot(value)
+            case Gather(source, over, index):
+                row = self.flatten(self.whole(source, over), over)
+                return torch.take_along_dim(row, self.index(index)[..., None], -1)[..., 0]
+            case Store(buffer, index, stored):
+                layout = ([*map(self.sizes.hint, part)] for part in (buffer.shape, buffer.strides))
+                output = torch.empty_strided(*layout, dtype=buffer.dtype)
+                _memory(output)[self.index(index)] = self.whole(stored, value.axes)
+                return output
+        raise TypeError(f"{type(value).__name__} is not a value of a kernel")
+
+    def topk(self, topk: TopK) -> torch.Tensor:
+        values = self.whole(topk.value, topk.over)
+        row = self.flatten(values, topk.over)
+        order = row.argsort(dim=-1, descending=topk.largest, stable=True)
+        later = self.flatten(~self.inside(topk.over).expand(values.shape), topk.over) * 2
+        later = later + (row.isnan() != topk.nan_first)
+        order = order.gather(-1, later.gather(-1, order).argsort(dim=-1, stable=True))
+        order = order[..., : self.sizes.hint(topk.k)]
+        self.positions[topk] = order.transpose(-1, self.dims([topk.rank])[0] if topk.rank else -1)[
+            ..., 0
+        ]
+        return torch.take_along_dim(row, self.positions[topk][..., None], -1)[..., 0]
+
+    def dot(self, dot: Dot) -> torch.Tensor:
+        left, right = (
+            self.whole(x, dot.over).to(dot.dtype).masked_fill(~self.inside(dot.over), 0)
+            for x in dot.operands
+        )
+        every, kept = self.dims(self.axes), self.dims(without(self.axes, dot.over))
+        return torch.einsum(left, every, right, every, kept).reshape(self.shape(dot.axes))
+
+    def dims(self, axes: Iterable[Axis]) -> list[int]:
+        return [self.axes.index(axis) for axis in axes]
+
+    def shape(self, axes: Axes) -> list[int]:
+        return [self.sizes.hint(axis.size) if axis in axes else 1 for axis in self.axes]
+
+    def whole(self, value: Value, axes: Axes) -> torch.Tensor:
+        return self.results[value].expand(self.shape((*value.axes, *axes)))
+
+    def flatten(self, x: torch.Tensor, over: Axes) -> torch.Tensor:
+        """Move the axes to one new last dimension."""
+        kept = [1 if axis in over else n for axis, n in zip(self.axes, x.shape, strict=True)]
+        return x.permute(self.dims((*without(self.axes, over), *over))).reshape(*kept, -1)
+
+    def count(self, axis: Axis) -> torch.Tensor:
+        return torch.arange(self.sizes.hint(axis.size)).view(self.shape((axis,)))
+
+    def index(self, index: Index) -> torch.Tensor:
+        total = torch.full(self.shape(()), self.sizes.hint(index.constant))
+        for variable, stride in index.terms.items():
+            position = self.count(variable) if variable in index.strides else self.results[variable]
+            total = total + position * self.sizes.hint(stride)
+        return total
+
+    def inside(self, axes: Axes) -> torch.Tensor:
+        """Which positions lie within the limit of a split axis."""
+        mask = torch.ones(self.shape(()), dtype=torch.bool)
+        for axis in axes:
+            if axis.limit is not None:
+                (part,) = (a for a in self.axes if a.symbol in axis.limit.free_symbols)
+                limits = [axis.limit.subs(part.symbol, p) for p in range(part.size)]
+                lengths = torch.tensor([self.sizes.hint(limit) for limit in limits])
+                mask = mask & (self.count(axis) < lengths.view(self.shape((part,))))
+        return mask

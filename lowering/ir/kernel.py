@@ -1,0 +1,74 @@
+"""A kernel: the stores of one launch, and everything that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import sympy
+
+from lowering.ir.index import Axes, ordered
+from lowering.ir.tensors import Origin
+from lowering.ir.values import Buffer, Dot, InRange, Load, Stage, Store, Value, walk
+from lowering.sizes import symbols_in
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    stores: tuple[Store, ...]
+    # The axes along which the work is independent, so that programs can share them out. Every
+    # store has them, and nothing reduces, ranks or gathers along them.
+    rows: Axes
+    origins: tuple[Origin, ...] = ()
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return walk(self.stores)
+
+    @cached_property
+    def axes(self) -> Axes:
+        return ordered(axis for value in self.values for axis in value.axes)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [value for value in self.values if isinstance(value, Stage)]
+
+    @cached_property
+    def dot(self) -> Dot | None:
+        """A kernel has at most one product, whose operands depend on no stage."""
+        return next((stage for stage in self.stages if isinstance(stage, Dot)), None)
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(v.buffer for v in self.values if isinstance(v, Load)))
+
+    @cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(store.buffer for store in self.stores)
+
+    @cached_property
+    def buffer_names(self) -> dict[Buffer, str]:
+        """The buffers, in the order in which a launch takes them."""
+        inputs = {buffer: f"in{i}" for i, buffer in enumerate(self.inputs)}
+        return inputs | {buffer: f"out{i}" for i, buffer in enumerate(self.outputs)}
+
+    @cached_property
+    def symbols(self) -> tuple[sympy.Symbol, ...]:
+        """The dynamic sizes, which a launch takes after the buffers."""
+        sizes = [size for axis in self.axes for size in (axis.size, axis.length)]
+        sizes += [size for buffer in self.outputs for size in (*buffer.shape, *buffer.strides)]
+        sizes += [value.size for value in self.values if isinstance(value, InRange)]
+        for index in (index for value in self.values for index in value.indices):
+            sizes += [index.constant, *index.terms.values()]
+        return tuple(sorted(symbols_in(sizes) - {axis.symbol for axis in self.axes}, key=str))
+
+    @cached_property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(origin.op for origin in self.origins if not origin.is_view))
+
+
+def stages_used(values: Iterable[Value]) -> list[Stage]:
+    """The stages that the values read directly, not through another stage."""
+    reached = walk(values, stop=lambda value: isinstance(value, Stage))
+    return [value for value in reached if isinstance(value, Stage)]

@@ -1,0 +1,74 @@
+"""Tensors: what rules make. Each defines its elements by one value that reads other tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from lowering.ir.index import Axes, Index
+from lowering.ir.values import Buffer, Positions, Stage, Value, walk
+from lowering.sizes import Size, contiguous_strides, product
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One operator of the user's program."""
+
+    op: str
+    location: str = ""  # file:line
+    code: str = ""
+    is_view: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    axes: Axes  # one for each dimension, and shared with no other tensor but a topk's twin
+    dtype: torch.dtype
+    body: Value | None  # None for an input or a result of eager, which is only ever in memory
+    origin: Origin
+    strides: tuple[Size, ...] | None = None  # the layout, where eager dictates one
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def stage(self) -> Stage | None:
+        body = self.body.topk if isinstance(self.body, Positions) else self.body
+        return body if isinstance(body, Stage) else None
+
+    @cached_property
+    def reads(self) -> tuple[Read, ...]:
+        return tuple(v for v in walk(filter(None, [self.body])) if isinstance(v, Read))
+
+    @cached_property
+    def buffer(self) -> Buffer:
+        """Where the tensor lives if it is written to memory."""
+        strides = contiguous_strides(self.shape) if self.strides is None else self.strides
+        return Buffer(self.dtype, self.shape, strides)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(Value):
+    """An element of a tensor seen with `shape`. Fusion makes it a `Load`, or the tensor's body.
+
+    Every view is a tensor whose body is one `Read`.
+    """
+
+    tensor: Tensor
+    index: tuple[Index, ...]
+    shape: tuple[Size, ...]
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype

@@ -1,0 +1,256 @@
+"""The values of the IR: immutable nodes over named axes, which are equal only by identity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from lowering.ir.dtypes import Number, arithmetic_type
+from lowering.ir.index import Axes, Axis, Index, ordered, without
+from lowering.ir.ops import OPS, Reducer
+from lowering.sizes import Size
+
+V = TypeVar("V", bound="Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor in memory. Offsets into it count elements from its first."""
+
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(part for part in self._flat_parts() if isinstance(part, Index))
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        """The values that this one uses, the lookups in its indices included."""
+        direct = (part for part in self._flat_parts() if isinstance(part, Value))
+        return (*direct, *(value for index in self.indices for value in index.lookups))
+
+    @cached_property
+    def axes(self) -> Axes:
+        parts: list[Value | Index] = [*self.operands, *self.indices]
+        return ordered(axis for part in parts for axis in part.axes)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.operands[0].dtype
+
+    def map_parts(self: V, change: Callable[[Any], Any]) -> V:
+        """A copy with `change` applied to each operand and each index."""
+
+        def visit(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return tuple(map(visit, part))
+            return change(part) if isinstance(part, Value | Index) else part
+
+        return replace(self, **{name: visit(part) for name, part in self.parts.items()})
+
+    def _flat_parts(self) -> Iterable[Any]:
+        for part in self.parts.values():
+            yield from part if isinstance(part, tuple) else (part,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Value):
+    """A number that `type` holds exactly."""
+
+    number: Number
+    type: torch.dtype
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iota(Value):
+    """An index, without lookups, as an int64 value. With no axes it is a size."""
+
+    index: Index
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.int64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Value):
+    buffer: Buffer
+    index: Index
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store(Value):
+    """Writes all of a buffer, each element once."""
+
+    buffer: Buffer
+    index: Index
+    value: Value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Value):
+    """An operator of `OPS`. Only `where` takes half types and small integers."""
+
+    op: str
+    args: tuple[Value, ...]
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.bool if OPS[self.op].compares else self.args[-1].dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cast(Value):
+    value: Value
+    type: torch.dtype
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Broadcast(Value):
+    """`value`, repeated along axes that it lacks."""
+
+    value: Value
+    along: Axes
+
+    @cached_property
+    def axes(self) -> Axes:
+        return ordered((*self.value.axes, *self.along))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InRange(Value):
+    """A user's int64 index. Outside [0, size) it fails the launch, and reads as 0 until then."""
+
+    value: Value
+    size: Size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stage(Value):
+    """A value that needs a whole pass over the axes `over`. Its result stays on chip."""
+
+    over: Axes
+
+    @cached_property
+    def axes(self) -> Axes:
+        return without(ordered(axis for x in self.operands for axis in x.axes), self.over)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Stage):
+    """Takes arithmetic types other than bool."""
+
+    value: Value
+    reducer: Reducer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TopK(Stage):
+    """The best values along `rank`, in order; with no `rank`, the best one.
+
+    Ties go to the lowest position, and -0.0 ties with 0.0. Takes the types that `Reduce` takes.
+    """
+
+    value: Value
+    rank: Axis | None
+    largest: bool
+    nan_first: bool  # as for a largest topk, max and min; a smallest topk puts NaN last
+
+    @property
+    def k(self) -> Size:
+        return self.rank.size if self.rank else 1
+
+    @cached_property
+    def axes(self) -> Axes:
+        return ordered((*without(self.value.axes, self.over), *filter(None, [self.rank])))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Positions(Value):
+    """Where a `TopK` found its values, counted in row-major order over its `over` axes."""
+
+    topk: TopK
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.int64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(Stage):
+    """The sum over `over` of `left * right`, accumulated in their arithmetic type."""
+
+    left: Value
+    right: Value
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return arithmetic_type(self.left.dtype)
+
+    @property
+    def batch_axes(self) -> Axes:
+        return tuple(a for a in self.axes if a in self.left.axes and a in self.right.axes)
+
+    @property
+    def left_axes(self) -> Axes:
+        return without(self.axes, self.right.axes)
+
+    @property
+    def right_axes(self) -> Axes:
+        return without(self.axes, self.left.axes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Value):
+    """An element of an on-chip result, at a position in row-major order over the axes `over`.
+
+    `value` is a stage or `Positions`. A gather from memory is a `Load` with a lookup instead.
+    """
+
+    value: Value
+    over: Axes
+    index: Index
+
+    @cached_property
+    def axes(self) -> Axes:
+        return ordered((*without(self.value.axes, self.over), *self.index.axes))
+
+
+def walk(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
+    """Each value after its operands. Those that `stop` picks are listed but not entered."""
+    seen: dict[Value, None] = {}
+
+    def visit(value: Value) -> None:
+        if value not in seen:
+            for operand in () if stop and stop(value) else value.operands:
+                visit(operand)
+            seen[value] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)

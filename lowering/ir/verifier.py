@@ -1,0 +1,86 @@
+"""The invariants that every kernel keeps, and that targets may rely on."""
+
+from collections.abc import Iterator
+
+import torch
+
+from lowering.ir.dtypes import arithmetic_type
+from lowering.ir.kernel import Kernel, stages_used
+from lowering.ir.ops import OPS
+from lowering.ir.printer import format_kernel, value_names
+from lowering.ir.values import (
+    Broadcast,
+    Dot,
+    Gather,
+    Iota,
+    Map,
+    Positions,
+    Reduce,
+    Stage,
+    Store,
+    TopK,
+    Value,
+)
+
+
+class InvalidKernel(AssertionError):
+    """A pass has a bug."""
+
+
+def verify(kernel: Kernel, broadcasts: bool = True) -> None:
+    """Raise `InvalidKernel` at the first fault. Before broadcasting, pass `broadcasts=False`."""
+    for value in kernel.values:
+        faults = [*_type_faults(value), *_structure_faults(value, kernel)]
+        if faults := faults + (list(_broadcast_faults(value)) if broadcasts else []):
+            name = value_names(kernel).get(value, "a store")
+            raise InvalidKernel(f"{name}: {faults[0]}\n{format_kernel(kernel)}")
+
+
+def _type_faults(value: Value) -> Iterator[str]:
+    if any(v.dtype != torch.int64 for index in value.indices for v in index.lookups):
+        yield "a lookup is not int64"
+    match value:
+        case Map(op, args) if len(args) != OPS[op].arity:
+            yield f"{op} takes {OPS[op].arity} operands"
+        case Map("where", (condition, chosen, otherwise)):
+            if condition.dtype != torch.bool or chosen.dtype != otherwise.dtype:
+                yield "where takes a condition and two branches of one type"
+        case Map(op, args):
+            if any(arg.dtype != arithmetic_type(args[0].dtype) for arg in args):
+                yield f"the operands of {op} are not of one arithmetic type"
+        case Reduce(_, source) | TopK(_, source):
+            if source.dtype == torch.bool or source.dtype != arithmetic_type(source.dtype):
+                yield f"a stage cannot take {source.dtype}"
+        case Dot(_, left, right) if left.dtype != right.dtype:
+            yield "the operands of a dot differ in type"
+        case Store(buffer, _, stored) if buffer.dtype != stored.dtype:
+            yield "the value and the buffer differ in type"
+
+
+def _structure_faults(value: Value, kernel: Kernel) -> Iterator[str]:
+    if isinstance(value, Stage | Gather) and set(value.over) & set(kernel.rows):
+        yield "it runs over a row axis"
+    match value:
+        case Iota(index) if index.lookups:
+            yield "an iota has a lookup"
+        case TopK(rank=rank) if rank and rank in (*kernel.rows, *value.value.axes):
+            yield "the rank axis is in other use"
+        case Dot() if value is not kernel.dot or stages_used(value.operands):
+            yield "a kernel has one dot, which reads no stage"
+        case Gather(source) if not isinstance(source, Stage | Positions):
+            yield "only the result of a stage can be gathered from"
+        case Store(_, index, stored):
+            if index.lookups or not {*stored.axes, *kernel.rows} <= set(index.axes):
+                yield "the index does not give each element a place of its own"
+
+
+def _broadcast_faults(value: Value) -> Iterator[str]:
+    match value:
+        case Map(_, args) if any(arg.axes != value.axes for arg in args):
+            yield "the operands differ in their axes"
+        case Store(_, _, stored) if stored.axes != value.axes:
+            yield "the value lacks an axis of the index"
+        case Stage(over) if any(not set(over) <= set(x.axes) for x in value.operands):
+            yield "an operand lacks an axis that is reduced"
+        case Broadcast(source, along) if not along or set(along) & set(source.axes):
+            yield "the broadcast must add new axes"
