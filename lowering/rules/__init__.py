@@ -1,0 +1,18 @@
+"""Rules: how each ATen operator is said in the IR. Importing a module registers its rules."""
+
+from lowering.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    norms,
+    products,
+    reductions,
+    selection,
+    views,
+)
+from lowering.rules.builder import Builder, Layout
+from lowering.rules.operand import Operand
+from lowering.rules.registry import RULES
+
+__all__ = ["RULES", "Builder", "Layout", "Operand"]

@@ -1,0 +1,178 @@
+"""Elementwise arithmetic, comparisons and logic, with eager's promotion and rounding."""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from lowering.ir.dtypes import HALVES
+from lowering.refusal import Refusal
+from lowering.rules.builder import Builder
+from lowering.rules.operand import Operand
+from lowering.rules.registry import aten, rule
+
+
+def promoted(b: Builder, x: Any, dtype: torch.dtype | None = None) -> Operand:
+    """Rounded to the type that the operator computes in, then widened for arithmetic."""
+    return b.cast(x, dtype or b.result.dtype).widened()
+
+
+def _second_operand(b: Builder, x: Any, scales: bool) -> Operand:
+    """Eager leaves some scalars in float32 when it computes in half precision."""
+    is_number = not isinstance(x, Operand)
+    on_cpu = b.device.type == "cpu"
+    unrounded = scales and (is_number or x.tensor.numel == 1) if on_cpu else is_number
+    return b.cast(x, torch.float32) if unrounded and b.result.dtype in HALVES else promoted(b, x)
+
+
+def _additive(op: str, b: Builder, x: Any, y: Any, alpha: Any = 1) -> Operand:
+    if op == "sub" and torch.bool in (getattr(x, "dtype", None), getattr(y, "dtype", None)):
+        raise Refusal("eager does not subtract booleans")
+    if isinstance(alpha, float) and not b.result.dtype.is_floating_point:
+        raise Refusal("eager does not scale integers by a float alpha")
+    other = _second_operand(b, y, scales=False)
+    scaled = other if alpha == 1 else other * _second_operand(b, alpha, scales=False)
+    return promoted(b, x).apply(op, scaled)
+
+
+rule(aten.add.Tensor, aten.add.Scalar)(partial(_additive, "add"))
+rule(aten.sub.Tensor, aten.sub.Scalar)(partial(_additive, "sub"))
+
+
+@rule(aten.rsub.Tensor, aten.rsub.Scalar)
+def rsub(b: Builder, x: Operand, y: Any, alpha: Any = 1) -> Operand:
+    if alpha == 1 and x.dtype != torch.bool:
+        return _second_operand(b, y, scales=False) - promoted(b, x)
+    return _additive("sub", b, y, x, alpha)
+
+
+@rule(aten.mul.Tensor, aten.mul.Scalar)
+def mul(b: Builder, x: Any, y: Any) -> Operand:
+    return promoted(b, x) * _second_operand(b, y, scales=True)
+
+
+@rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Operand:
+    if rounding_mode == "floor":
+        return _whole_division("floordiv", b, x, y)
+    if rounding_mode == "trunc":
+        below = _whole_division("floordiv", b, x, y)
+        inexact = _whole_division("mod", b, x, y) > 0
+        return b.where((below < 0) & inexact, below + 1, below)
+    divisor = _second_operand(b, y, scales=True)
+    if b.device.type == "cuda" and not isinstance(y, Operand):
+        return promoted(b, x) * (1 / divisor)  # as eager does there
+    return promoted(b, x) / divisor
+
+
+def _whole_division(op: str, b: Builder, x: Any, y: Any) -> Operand:
+    if b.result.dtype.is_floating_point or isinstance(y, Operand) or not b.sizes.at_most(1, y):
+        raise Refusal("only integers are divided with rounding, and by a positive number")
+    return promoted(b, x).apply(op, promoted(b, y))
+
+
+rule(aten.floor_divide.default)(partial(_whole_division, "floordiv"))
+rule(aten.remainder.Scalar)(partial(_whole_division, "mod"))
+
+
+@rule(aten.pow.Tensor_Scalar)
+def power(b: Builder, x: Operand, exponent: Any) -> Operand:
+    x = promoted(b, x)
+    if exponent in (1, 2, 3, 4):
+        square = x * x if b.result.dtype != torch.bfloat16 else (x * x).to(b.result.dtype).widened()
+        return {1: x, 2: square, 3: square * x, 4: (x * x) * (x * x)}[exponent]
+    if x.dtype.is_floating_point and exponent in (0.5, -0.5):
+        return x.apply("sqrt" if exponent > 0 else "rsqrt")
+    if x.dtype.is_floating_point and exponent in (-1, -2):
+        return 1 / (x if exponent == -1 else x * x)
+    raise Refusal(f"the exponent {exponent} is not supported")
+
+
+@rule(aten.reciprocal.default)
+def reciprocal(b: Builder, x: Operand) -> Operand:
+    return 1 / promoted(b, x)
+
+
+@rule(aten.sign.default, aten.sgn.default)
+def sign(b: Builder, x: Operand) -> Operand:
+    x = x.widened()
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def _direct(op: str, b: Builder, *args: Any) -> Operand:
+    if len(args) == 1 and b.result.dtype == torch.bool:
+        raise Refusal(f"eager has no {op} of booleans")
+    return b.map(op, *(promoted(b, arg) for arg in args))
+
+
+def _rounding(op: str, b: Builder, x: Operand) -> Operand:
+    return _direct(op, b, x) if x.dtype.is_floating_point else x
+
+
+for _op in ("neg", "abs", "maximum", "minimum", "sqrt", "rsqrt", "exp", "log", "erf", "sin", "cos"):
+    rule(getattr(aten, _op).default)(partial(_direct, _op))
+for _op in ("floor", "ceil", "trunc", "round"):
+    rule(getattr(aten, _op).default)(partial(_rounding, _op))
+
+
+@rule(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def clamp(b: Builder, x: Operand, min: Any = None, max: Any = None) -> Operand:
+    x = promoted(b, x)
+    x = x if min is None else x.apply("maximum", promoted(b, min))
+    return x if max is None else x.apply("minimum", promoted(b, max))
+
+
+@rule(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(b: Builder, x: Operand, max: Any) -> Operand:
+    return clamp(b, x, max=max)
+
+
+def common_type(*args: Any) -> torch.dtype:
+    """torch's promotion: tensors outrank scalar tensors, and those numbers, within each kind."""
+
+    def kind(dtype: torch.dtype) -> int:
+        return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+    tensors = [arg for arg in args if isinstance(arg, Operand)]
+    of_numbers = {bool: torch.bool, float: torch.get_default_dtype()}
+    ranks = (
+        [x.dtype for x in tensors if x.ndim],
+        [x.dtype for x in tensors if not x.ndim],
+        [of_numbers.get(type(arg), torch.int64) for arg in args if not isinstance(arg, Operand)],
+    )
+    return max((reduce(torch.promote_types, rank) for rank in ranks if rank), key=kind)
+
+
+def _comparison(op: str, b: Builder, x: Operand, y: Any) -> Operand:
+    dtype = common_type(x, y)
+    return promoted(b, x, dtype).apply(op, promoted(b, y, dtype))
+
+
+def _bitwise(op: str, b: Builder, *args: Any) -> Operand:
+    if b.result.dtype.is_floating_point:
+        raise Refusal("eager has no bitwise operators on floats")
+    if b.result.dtype == torch.bool:
+        return b.map(op, *(b.cast(arg, torch.bool) for arg in args))
+    return b.map(op, *(promoted(b, arg) for arg in args))
+
+
+for _op in ("eq", "ne", "lt", "le", "gt", "ge"):
+    rule(getattr(aten, _op).Tensor, getattr(aten, _op).Scalar)(partial(_comparison, _op))
+for _op in ("and", "or", "xor"):
+    _packet, _logical = getattr(aten, f"bitwise_{_op}"), getattr(aten, f"logical_{_op}")
+    rule(_packet.Tensor, _packet.Scalar, _logical.default)(partial(_bitwise, _op))
+rule(aten.bitwise_not.default, aten.logical_not.default)(partial(_bitwise, "not"))
+
+
+@rule(aten.isnan.default)
+def isnan(b: Builder, x: Operand) -> Operand:
+    x = x.widened()
+    return x.apply("ne", x)
+
+
+@rule(aten.isinf.default)
+def isinf(b: Builder, x: Operand) -> Operand:
+    if not x.dtype.is_floating_point:
+        return b.expand(b.scalar(False, torch.bool), x.shape)
+    return x.widened().apply("abs").apply("eq", math.inf)

@@ -1,0 +1,210 @@
+"""The vocabulary of rules. Each method defines one new tensor from others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from lowering.ir import (
+    Axis,
+    Cast,
+    Const,
+    Dot,
+    Index,
+    InRange,
+    Iota,
+    Map,
+    Origin,
+    Positions,
+    Read,
+    Reduce,
+    Reducer,
+    Tensor,
+    TopK,
+    Value,
+    walk,
+)
+from lowering.ir.dtypes import NAMES, Number, extremes
+from lowering.refusal import Refusal
+from lowering.rules.operand import Operand
+from lowering.sizes import Size, Sizes
+
+Position = tuple[Index, ...]
+MOST_DIMENSIONS = 16
+_ROUNDINGS = {  # the steps that torch takes from a Python float
+    torch.float64: (),
+    torch.float32: (np.float32,),
+    torch.float16: (np.float32, np.float16),
+    torch.bfloat16: (np.float32, ml_dtypes.bfloat16),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What eager gives for a result."""
+
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+
+@dataclass(eq=False)
+class Builder:
+    origin: Origin
+    result: Layout  # the first, if the operator has several
+    device: torch.device
+    sizes: Sizes
+    check: Callable[[Value], None]  # the target's
+
+    def define(self, shape: Sequence[Size], element: Callable[[Position], Value]) -> Operand:
+        axes = tuple(Axis(size) for size in shape)
+        return self._tensor(axes, element(tuple(map(Index.of, axes))))
+
+    def at(self, x: Operand, position: Sequence[Index]) -> Value:
+        """An element of `x`, which is broadcast as torch would to the position's dimensions."""
+        own = zip(x.shape, position[len(position) - x.ndim :], strict=True)
+        return Read(x.tensor, tuple(Index() if size == 1 else i for size, i in own), x.shape)
+
+    def view(
+        self, x: Operand, shape: Sequence[Size], source: Callable[[Position], Sequence[Index]]
+    ) -> Operand:
+        return self.define(shape, lambda position: self.at(x, source(position)))
+
+    def reshape(self, x: Operand, shape: Sequence[Size]) -> Operand:
+        return self.define(shape, lambda position: Read(x.tensor, position, tuple(shape)))
+
+    def expand(self, x: Operand, shape: Sequence[Size]) -> Operand:
+        return self.view(x, shape, lambda position: position)
+
+    def permute(self, x: Operand, order: Sequence[int]) -> Operand:
+        shape = [x.shape[dim] for dim in order]
+        return self.view(x, shape, lambda p: [p[order.index(dim)] for dim in range(x.ndim)])
+
+    def narrow(self, x: Operand, dim: int, start: Size, length: Size, step: Size = 1) -> Operand:
+        shape = replaced(x.shape, dim, length)
+        return self.view(x, shape, lambda p: replaced(p, dim, p[dim] * step + start))
+
+    def unsqueeze(self, x: Operand, dim: int) -> Operand:
+        shape = (*x.shape[:dim], 1, *x.shape[dim:])
+        return self.view(x, shape, lambda position: replaced(position, dim))
+
+    def scalar(self, number: Number | Size, dtype: torch.dtype) -> Operand:
+        if isinstance(number, Number):
+            return self.define((), lambda _: Const(held_by(number, dtype), dtype))
+        if not getattr(number, "is_integer", False):
+            raise Refusal(f"a scalar of type {type(number).__name__} is not supported")
+        return self.define((), lambda _: Iota(Index(constant=number))).to(dtype)
+
+    def iota(self, length: Size, trailing_dims: int = 0) -> Operand:
+        return self.define((length, *[1] * trailing_dims), lambda position: Iota(position[0]))
+
+    def cast(self, x: Operand | Number | Size, dtype: torch.dtype) -> Operand:
+        if not isinstance(x, Operand):
+            return self.scalar(x, dtype)
+        if x.dtype == dtype:
+            return x
+        return self.define(x.shape, lambda position: Cast(self.at(x, position), dtype))
+
+    def map(self, op: str, *args: Any) -> Operand:
+        """An elementwise operator. Numbers take the type of the last tensor among `args`."""
+        dtype = next(arg.dtype for arg in reversed(args) if isinstance(arg, Operand))
+        operands = [arg if isinstance(arg, Operand) else self.scalar(arg, dtype) for arg in args]
+        shape = self.broadcast_shape(*(x.shape for x in operands))
+        return self.define(shape, lambda p: Map(op, tuple(self.at(x, p) for x in operands)))
+
+    def where(self, condition: Operand, chosen: Any, otherwise: Any) -> Operand:
+        return self.map("where", condition, chosen, otherwise)
+
+    def in_range(self, index: Operand, size: Size) -> Operand:
+        """A user's indices, as int64, checked when the kernel runs."""
+        found = index.tensor
+        while isinstance(found.body, Read):
+            found = found.body.tensor
+        if isinstance(found.body, Positions):
+            candidates = math.prod(axis.size for axis in found.body.topk.over)
+            if self.sizes.at_most(candidates, size):
+                return index
+        index = index.to(torch.int64)
+        return self.define(index.shape, lambda position: InRange(self.at(index, position), size))
+
+    def reduce(
+        self, reducer: Reducer, x: Operand, dims: Sequence[int], keepdim: bool = False
+    ) -> Operand:
+        """The result has the type of `x.widened()`."""
+        x = x.widened()
+        axes = [Axis(size) for size in x.shape]
+        over = tuple(axes[dim] for dim in dims if x.shape[dim] != 1)
+        element = self.at(x, [*map(Index.of, axes)])
+        kept = [Axis(1) if dim in dims else axis for dim, axis in enumerate(axes)]
+        kept = [axis for dim, axis in enumerate(kept) if keepdim or dim not in dims]
+        return self._tensor(tuple(kept), Reduce(over, element, reducer) if over else element)
+
+    def topk(
+        self, x: Operand, k: Size, dim: int, largest: bool, nan_first: bool
+    ) -> tuple[Operand, Operand]:
+        if x.ndim == 0 or x.shape[dim] == 1:
+            return x, self.expand(self.scalar(0, torch.int64), x.shape)
+        wide = x.widened()
+        axes, rank = [Axis(size) for size in x.shape], Axis(k)
+        element = self.at(wide, [*map(Index.of, axes)])
+        found = TopK((axes[dim],), element, None if k == 1 else rank, largest, nan_first)
+        kept = replaced(axes, dim, rank)
+        return self._tensor(kept, found).to(x.dtype), self._tensor(kept, Positions(found))
+
+    def matmul(self, left: Operand, right: Operand) -> Operand:
+        """`[..., m, k] x [..., k, n]`, in the operands' arithmetic type."""
+        if left.dtype != right.dtype or left.dtype == torch.bool:
+            raise Refusal(f"eager has no product of {left.dtype} and {right.dtype}")
+        if left.shape[-1] == 1:
+            return left.widened() * right.widened()
+        shape = self.broadcast_shape(left.shape[:-2], right.shape[:-2])
+        axes = tuple(map(Axis, (*shape, left.shape[-2], right.shape[-1])))
+        depth = Axis(left.shape[-1])
+        *batch, m, n, k = map(Index.of, (*axes, depth))
+        factors = self.at(left, (*batch, m, k)), self.at(right, (*batch, k, n))
+        return self._tensor(axes, Dot((depth,), *factors))
+
+    def broadcast_shape(self, *shapes: Sequence[Size]) -> tuple[Size, ...]:
+        result: list[Size] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for dim, size in enumerate(shape, len(result) - len(shape)):
+                if result[dim] == 1:
+                    result[dim] = size
+                elif size != 1 and not self.sizes.equal(size, result[dim]):
+                    raise Refusal("the shapes do not broadcast")
+        return tuple(result)
+
+    def _tensor(self, axes: tuple[Axis, ...], body: Value) -> Operand:
+        if len(axes) > MOST_DIMENSIONS:
+            raise Refusal(f"tensors have at most {MOST_DIMENSIONS} dimensions")
+        for value in walk([body]):
+            if value.dtype not in NAMES:
+                raise Refusal(f"{value.dtype} is not supported")
+            self.check(value)
+        return Operand(self, Tensor(axes, body.dtype, body, self.origin))
+
+
+def replaced(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
+    """The items with that at `dim` replaced by any number of others."""
+    return (*items[:dim], *new, *items[dim + 1 :])
+
+
+def held_by(number: Number, dtype: torch.dtype) -> Number:
+    """What a tensor of `dtype` holds for a Python number."""
+    if dtype == torch.bool:
+        return bool(number)
+    if dtype in _ROUNDINGS:
+        rounded: Any = float(number)
+        with np.errstate(over="ignore"):
+            for narrower in _ROUNDINGS[dtype]:
+                rounded = narrower(rounded)
+        return float(rounded)
+    if dtype not in NAMES or not extremes(dtype)[0] <= number <= extremes(dtype)[1]:
+        raise Refusal(f"{dtype} cannot hold {number}")
+    return int(number)

@@ -1,0 +1,81 @@
+"""Softmax and the norms: reductions that are broadcast back over their rows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lowering.ir import MAX, SUM
+from lowering.rules.activations import floating
+from lowering.rules.builder import Builder
+from lowering.rules.operand import Operand
+from lowering.rules.reductions import average
+from lowering.rules.registry import aten, rule
+from lowering.sizes import Size
+
+
+def _shifted(b: Builder, x: Operand, dim: int) -> tuple[Operand, Operand]:
+    x = floating(x)
+    peak = b.reduce(MAX, x, x.dims(dim), keepdim=True)
+    return x - peak, peak
+
+
+def _normalised(b: Builder, shifted: Operand, dim: int) -> Operand:
+    weights = shifted.apply("exp")
+    return weights * (1 / b.reduce(SUM, weights, weights.dims(dim), keepdim=True))
+
+
+@rule(aten._softmax.default)
+def softmax(b: Builder, x: Operand, dim: int, half_to_float: bool) -> Operand:
+    return _normalised(b, _shifted(b, x, dim)[0], dim)
+
+
+@rule(aten._safe_softmax.default)
+def safe_softmax(b: Builder, x: Operand, dim: int, dtype: Any = None) -> Operand:
+    shifted, peak = _shifted(b, x.to(b.result.dtype), dim)
+    return b.where(peak.apply("eq", -math.inf), 0, _normalised(b, shifted, dim))
+
+
+@rule(aten._log_softmax.default)
+def log_softmax(b: Builder, x: Operand, dim: int, half_to_float: bool) -> Operand:
+    shifted, _ = _shifted(b, x, dim)
+    return shifted - b.reduce(SUM, shifted.apply("exp"), x.dims(dim), keepdim=True).apply("log")
+
+
+def _affine(x: Operand, weight: Operand | None, bias: Operand | None) -> Operand:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(
+    b: Builder,
+    x: Operand,
+    normalized_shape: Sequence[Size],
+    weight: Operand | None,
+    bias: Operand | None,
+    eps: float,
+) -> tuple[Operand, Operand, Operand]:
+    x, dims = floating(x), range(x.ndim - len(normalized_shape), x.ndim)
+    mean = average(b, x, dims)
+    deviation = x - mean
+    scale = (average(b, deviation * deviation, dims) + eps).apply("rsqrt")
+    return _affine(deviation * scale, weight, bias), mean, scale
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def batch_norm(
+    b: Builder,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    mean: Operand,
+    variance: Operand,
+    momentum: float,
+    eps: float,
+) -> tuple[Operand, None, None]:
+    """With running statistics it is one scale and one shift for each channel."""
+    x = floating(x)
+    scale = _affine((variance.to(x.dtype) + eps).apply("rsqrt"), weight, None)
+    shift = _affine(-mean.to(x.dtype), scale, bias)
+    per_channel = (x.shape[1], *[1] * (x.ndim - 2))
+    return x * b.reshape(scale, per_channel) + b.reshape(shift, per_channel), None, None

@@ -1,0 +1,85 @@
+"""Matrix products, however they are spelled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lowering.ir import SUM
+from lowering.refusal import Refusal
+from lowering.rules.activations import floating
+from lowering.rules.builder import Builder
+from lowering.rules.operand import Operand
+from lowering.rules.registry import aten, rule
+from lowering.rules.views import transpose
+from lowering.sizes import product
+
+FEWEST_POINTS_FOR_PRODUCT = 26  # where eager's cdist changes from differences to a product
+
+
+@rule(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def matmul(b: Builder, left: Operand, right: Operand) -> Operand:
+    if left.ndim > 1 and right.ndim > 1:
+        return b.matmul(left, right)
+    left = left if left.ndim > 1 else b.unsqueeze(left, 0)
+    return b.reshape(b.matmul(left, b.unsqueeze(right, 1)), b.result.shape)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def addmm(
+    b: Builder, bias: Operand, left: Operand, right: Operand, beta: Any = 1, alpha: Any = 1
+) -> Operand:
+    if bias.dtype != left.dtype:
+        raise Refusal("eager does not promote the bias")
+    total = matmul(b, left, right)
+    if b.broadcast_shape(total.shape, bias.shape) != total.shape:
+        raise Refusal("the bias is larger than the product")
+    if alpha == 0:
+        raise Refusal("with alpha=0, whether NaN in the factors shows depends on the library")
+    total = total if alpha == 1 else total * alpha
+    if beta == 0:  # eager does not read the bias, so NaN in it does not show
+        return total
+    return total + (bias.widened() if beta == 1 else bias.widened() * beta)
+
+
+@rule(aten.convolution.default)
+def pointwise_convolution(
+    b: Builder,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Operand:
+    if transposed or any(padding) or {groups, *stride, *weight.shape[2:]} != {1}:
+        raise Refusal("only a 1x1 convolution is a plain product")
+    if not x.dtype.is_floating_point or (bias and bias.dtype != x.dtype):
+        raise Refusal("the types are not one floating-point type")
+    points = b.reshape(x, (*x.shape[:2], product(x.shape[2:])))
+    total = b.matmul(b.reshape(weight, weight.shape[:2]), points)
+    return b.reshape(total + b.unsqueeze(bias, 1).widened() if bias else total, b.result.shape)
+
+
+def _squared_norms(b: Builder, x: Operand) -> Operand:
+    return b.reduce(SUM, x * x, [x.ndim - 1], keepdim=True)
+
+
+@rule(aten._euclidean_dist.default)
+def euclidean_distances(b: Builder, x: Operand, y: Operand) -> Operand:
+    cross = b.matmul(x, transpose(b, y, -2, -1))
+    norms = _squared_norms(b, floating(x)) + transpose(b, _squared_norms(b, floating(y)), -2, -1)
+    return (norms - cross * 2).apply("maximum", 0).apply("sqrt")
+
+
+@rule(aten._cdist_forward.default)
+def cdist(b: Builder, x: Operand, y: Operand, p: float, compute_mode: int | None) -> Operand:
+    if p not in (1, 2) or x.dtype != y.dtype or x.dtype != floating(x).dtype:
+        raise Refusal("only the 1-norm and the 2-norm, in one full-precision type, are supported")
+    many = any(b.sizes.at_most(FEWEST_POINTS_FOR_PRODUCT, each.shape[-2]) for each in (x, y))
+    if p == 2 and (compute_mode == 1 or (not compute_mode and many)):
+        return euclidean_distances(b, x, y)
+    gap = b.unsqueeze(x, x.ndim - 1) - b.unsqueeze(y, y.ndim - 2)
+    total = b.reduce(SUM, gap * gap if p == 2 else gap.apply("abs"), [gap.ndim - 1])
+    return total.apply("sqrt") if p == 2 else total

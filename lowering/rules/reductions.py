@@ -1,0 +1,98 @@
+"""Reductions to one value."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from lowering.ir import MAX, MIN, SUM, Reducer
+from lowering.refusal import Refusal
+from lowering.rules.activations import floating
+from lowering.rules.arithmetic import isinf
+from lowering.rules.builder import Builder
+from lowering.rules.operand import Operand
+from lowering.rules.registry import aten, rule
+from lowering.sizes import product
+
+Dims = Sequence[int] | int | None
+
+
+@rule(aten.amax.default, aten.max.default)
+def amax(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False) -> Operand:
+    return b.reduce(MAX, x, x.dims(dim), keepdim)
+
+
+@rule(aten.amin.default, aten.min.default)
+def amin(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False) -> Operand:
+    return b.reduce(MIN, x, x.dims(dim), keepdim)
+
+
+@rule(aten.aminmax.default)
+def aminmax(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False) -> list[Operand]:
+    return [amin(b, x, dim, keepdim), amax(b, x, dim, keepdim)]
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList)
+def sum_(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False, **_: Any) -> Operand:
+    return b.reduce(SUM, x.to(b.result.dtype), x.dims(dim), keepdim)
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def mean(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False, **_: Any) -> Operand:
+    return average(b, floating(x.to(b.result.dtype)), x.dims(dim), keepdim)
+
+
+def average(b: Builder, x: Operand, dims: Sequence[int], keepdim: bool = True) -> Operand:
+    return b.reduce(SUM, x, dims, keepdim) / product(x.shape[dim] for dim in dims)
+
+
+def _quantifier(
+    reducer: Reducer, b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False
+) -> Operand:
+    return b.reduce(reducer, x.to(torch.bool), [] if dim == [] else x.dims(dim), keepdim)
+
+
+rule(aten.any.default, aten.any.dim, aten.any.dims)(partial(_quantifier, MAX))
+rule(aten.all.default, aten.all.dim, aten.all.dims)(partial(_quantifier, MIN))
+
+
+@rule(aten.var.correction)
+def variance(
+    b: Builder, x: Operand, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> Operand:
+    x, dims = floating(x), x.dims(dim)
+    correction = 1 if correction is None else correction
+    count = product(x.shape[dim] for dim in dims)
+    if correction != int(correction) or not b.sizes.at_most(int(correction) + 1, count):
+        raise Refusal("the correction is fractional, or leaves no degrees of freedom")
+    deviation = x - average(b, x, dims)
+    return b.reduce(SUM, deviation * deviation, dims, keepdim) / (count - int(correction))
+
+
+@rule(aten.std.correction)
+def standard_deviation(b: Builder, *args: Any, **options: Any) -> Operand:
+    return variance(b, *args, **options).apply("sqrt")
+
+
+@rule(aten.linalg_vector_norm.default)
+def vector_norm(
+    b: Builder, x: Operand, ord: Any = 2, dim: Dims = None, keepdim: bool = False, **_: Any
+) -> Operand:
+    x, dims = floating(x).to(b.result.dtype).widened(), x.dims(dim)
+    if ord == 2 and any(x.shape[dim] != 1 for dim in dims):
+        return b.reduce(SUM, x * x, dims, keepdim).apply("sqrt")
+    reducers = {1: SUM, 2: SUM, math.inf: MAX, -math.inf: MIN}
+    if ord not in reducers:
+        raise Refusal(f"the {ord}-norm is not supported")
+    return b.reduce(reducers[ord], x.apply("abs"), dims, keepdim)
+
+
+@rule(aten.logsumexp.default)
+def logsumexp(b: Builder, x: Operand, dim: Dims, keepdim: bool = False) -> Operand:
+    x, dims = x.to(b.result.dtype).widened(), x.dims(dim)
+    peak = b.reduce(MAX, x, dims, keepdim=True)
+    shift = b.where(isinf(b, peak), 0, peak)
+    total = b.reduce(SUM, (x - shift).apply("exp"), dims, keepdim=True)
+    return b.reshape(total.apply("log") + shift, b.result.shape)
