@@ -1,0 +1,84 @@
+"""One ATen graph at run time: planned at its first call, and again when sizes leave a plan."""
+
+import logging
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from accel_backend.errors import BuildError, UnsupportedError
+from accel_backend.host import host_function
+from accel_backend.options import Options
+from accel_backend.plan import Launch, Plan, make_plan
+from accel_backend.report import Report, check_strict
+from accel_backend.runtime import Launcher, Runtimes
+from accel_backend.symbols import SizeArguments, Symbols
+
+log = logging.getLogger(__name__)
+
+MOST_REMEMBERED_SIZES = 4096
+Function = Callable[..., Sequence[Any]]
+_warned: set[str] = set()
+
+
+class CompiledGraph:
+    """Planning waits for a call: it then sees real sizes, and Dynamo does not wrap its errors."""
+
+    def __init__(self, module: GraphModule, options: Options, is_backward: bool = False) -> None:
+        self._module = module
+        self._options = options
+        self._is_backward = is_backward
+        self._arguments = SizeArguments(module.graph)
+        self._variants: list[tuple[Callable[..., tuple[int, ...] | None], Function]] = []
+        self._by_sizes: dict[tuple[int, ...], tuple[Function, tuple[int, ...]]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        sizes = self._arguments.read(args)
+        function, symbols = self._by_sizes.get(sizes) or self._choose(sizes)
+        return function(args, *symbols)
+
+    def _choose(self, sizes: tuple[int, ...]) -> tuple[Function, tuple[int, ...]]:
+        with self._lock:
+            if len(self._by_sizes) >= MOST_REMEMBERED_SIZES:
+                self._by_sizes.clear()
+            for bind, function in self._variants:
+                if (symbols := bind(sizes)) is not None:
+                    return self._by_sizes.setdefault(sizes, (function, symbols))
+            self._variants.append(self._compile(sizes))
+        return self._choose(sizes)
+
+    def _compile(self, sizes: tuple[int, ...]) -> tuple[Callable[..., Any], Function]:
+        symbols = Symbols(self._arguments, sizes)
+        try:
+            plan = make_plan(self._module.graph, symbols, Runtimes(self._options))
+            log.debug("planned:\n%s", Report([plan]))
+            if self._options.strict:
+                check_strict(plan)
+            launchers = load_kernels(plan)
+        except BuildError as error:
+            self._report(error)
+            return (lambda _: ()), lambda args: self._module.forward(*args)
+        function = host_function(self._module, plan, launchers, not self._is_backward)
+        return symbols.binder(), function
+
+    def _report(self, error: BuildError) -> None:
+        if self._options.strict:
+            raise UnsupportedError(str(error)) from error
+        summary = str(error).partition("\n")[0]
+        if summary not in _warned:
+            _warned.add(summary)
+            warnings.warn(f"accel is running this graph in eager: {error}", stacklevel=2)
+
+
+def load_kernels(plan: Plan) -> dict[Launch, Launcher]:
+    by_runtime = defaultdict(list)
+    for launch in plan.launches:
+        by_runtime[launch.runtime].append(launch)
+    launchers: dict[Launch, Launcher] = {}
+    for runtime, launches in by_runtime.items():
+        launchers |= zip(launches, runtime.load([each.program for each in launches]), strict=True)
+    return launchers

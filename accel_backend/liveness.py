@@ -1,0 +1,70 @@
+"""What a graph's results really need: which nodes run in eager, and which tensors reach memory."""
+
+import torch
+from torch.fx import Graph, Node
+
+from accel_backend.torch_compat import is_view, must_run_in_order, mutates
+from accel_backend.translate import Translation
+from lowering.ir import Tensor
+from lowering.refusal import Refusal
+from lowering.sizes import Size
+
+
+class Demand:
+    """A view folds into each kernel that reads it, and also runs in eager if eager needs it."""
+
+    def __init__(self, graph: Graph, translation: Translation) -> None:
+        self.roots: dict[Node, Tensor] = {}  # the lowered nodes that eager or the caller reads
+        self.sizes: dict[Node, Size] = {}  # the nodes that only work out a size
+        self._translation = translation
+        self._reached: set[Tensor] = set()
+        needed = {n for n in graph.nodes if n.op == "output" or must_run_in_order(n) or mutates(n)}
+        eager = []
+        for node in reversed(graph.nodes):
+            if node not in needed:
+                continue
+            if node in translation.lowered and not is_view(node):
+                self.roots[node] = translation.lowered[node]
+                needed.update(self._eager_sources(self.roots[node]))
+                continue
+            eager.append(node)
+            if (size := self._size(node)) is not None:
+                self.sizes[node] = size
+            needed.update(self.inputs_of(node))
+        self.eager = eager[::-1]
+        self.roots = dict(reversed(self.roots.items()))
+
+    def inputs_of(self, node: Node) -> list[Node]:
+        return [] if node in self.sizes else node.all_input_nodes
+
+    def results(self) -> set[Node]:
+        """The nodes whose memory the caller receives."""
+        found = set()
+        for node in self.eager[-1].all_input_nodes:
+            while is_view(node):
+                node = node.all_input_nodes[0]
+            found.add(node)
+        return found
+
+    def _size(self, node: Node) -> Size | None:
+        """Asking a tensor for its size must not force it into memory."""
+        example = node.meta.get("val")
+        if node.op != "call_function" or not isinstance(example, int | torch.SymInt):
+            return None
+        if isinstance(example, bool) or must_run_in_order(node):
+            return None
+        try:
+            return self._translation.symbols.size(example)
+        except Refusal:
+            return None
+
+    def _eager_sources(self, root: Tensor) -> list[Node]:
+        sources, pending = [], [root]
+        while pending:
+            tensor = pending.pop()
+            if tensor not in self._reached:
+                self._reached.add(tensor)
+                pending += [read.tensor for read in tensor.reads]
+                if tensor.body is None:
+                    sources.append(self._translation.node_of[tensor.origin])
+        return sources

@@ -1,0 +1,152 @@
+"""Groups units into kernels, and orders them among the operators that run in eager."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import networkx as nx
+from torch.fx import Node
+
+from accel_backend.dependencies import Dependencies
+from accel_backend.liveness import Demand
+from accel_backend.torch_compat import must_run_in_order
+from accel_backend.translate import Translation
+from accel_backend.units import Units
+from lowering.ir import Dot, Kernel, Origin, Tensor
+from lowering.passes.legality import check_fusion
+from lowering.pipeline import build_kernel
+from lowering.refusal import Refusal
+from lowering.schedules import Schedule
+from lowering.targets.base import Target
+
+
+@dataclass(eq=False)
+class Group:
+    """The units of one kernel. It has schedules once its target has accepted it."""
+
+    members: tuple[Tensor, ...]
+    target: Target
+    kernel: Kernel | None = None
+    schedules: Sequence[Schedule] = ()
+    refusal: str = ""
+
+    @property
+    def products(self) -> list[Tensor]:
+        return [member for member in self.members if isinstance(member.stage, Dot)]
+
+
+@dataclass(frozen=True)
+class RefusedFusion:
+    producer: Origin
+    consumer: Origin
+    reason: str
+
+
+class Partition:
+    """Merges each unit with those that it reads, wherever the result is legal and acyclic."""
+
+    def __init__(self, translation: Translation, demand: Demand, units: Units) -> None:
+        self._translation = translation
+        self._sizes = translation.symbols.sizes
+        self._roots = set(demand.roots.values())
+        self._units = units
+        self._readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+        self._refused: dict[tuple[Group, Group], RefusedFusion] = {}
+        self._group_of = self._one_group_each()
+        self._dependencies = self._connect(demand)
+        edges = [
+            (source, unit)
+            for unit in self._group_of
+            for source in sorted(units.sources[unit], key=self._node, reverse=True)
+            if source in units
+        ]
+        for source, unit in edges:
+            self._readers[source].append(unit)
+        # Products join last, when it is known whether all that reads them is one kernel.
+        for source, unit in sorted(edges, key=lambda edge: isinstance(edge[0].stage, Dot)):
+            self._try_merge(source, unit)
+        self.steps: list[Node | Group] = self._dependencies.in_order()
+        self.groups = [step for step in self.steps if isinstance(step, Group)]
+        for group in self.groups:
+            if not group.schedules:
+                try:
+                    self._schedule(group, is_fusion=False)
+                except Refusal as refusal:
+                    group.refusal = str(refusal)
+
+    @property
+    def refused_fusions(self) -> list[RefusedFusion]:
+        standing = self._dependencies.graph
+        return [why for pair, why in self._refused.items() if all(g in standing for g in pair)]
+
+    def _one_group_each(self) -> dict[Tensor, Group]:
+        """The values and the positions of a topk are one piece of work."""
+        together: dict[object, list[Tensor]] = defaultdict(list)
+        for unit in filter(self._units.__contains__, self._units.order):
+            together[unit.stage or unit].append(unit)
+        groups: dict[Tensor, Group] = {}
+        for members in together.values():
+            target = self._translation.target_for(self._translation.device_of(members[0].origin))
+            groups |= dict.fromkeys(members, Group(tuple(members), target))
+        return groups
+
+    def _connect(self, demand: Demand) -> Dependencies:
+        graph = nx.DiGraph()
+        graph.add_nodes_from([*demand.eager, *self._group_of.values()])
+        for node in demand.eager:
+            for source in demand.inputs_of(node):
+                is_root = source in demand.roots
+                graph.add_edge(self._group_of[demand.roots[source]] if is_root else source, node)
+        for unit, group in self._group_of.items():
+            for read in self._units.sources[unit]:
+                graph.add_edge(self._group_of.get(read) or self._node(read), group)
+        graph.add_edges_from(pairwise(filter(must_run_in_order, demand.eager)))
+        return Dependencies(graph, self._priority)
+
+    def _node(self, tensor: Tensor) -> Node:
+        return self._translation.node_of[tensor.origin]
+
+    def _priority(self, step: Node | Group) -> Node:
+        """Nodes compare by their place in the graph, which keeps the user's order."""
+        return step if isinstance(step, Node) else max(map(self._node, step.members))
+
+    def _try_merge(self, source: Tensor, reader: Tensor) -> None:
+        producer, consumer = self._group_of[source], self._group_of[reader]
+        if producer is consumer or (producer, consumer) in self._refused:
+            return
+        merged = Group(producer.members + consumer.members, consumer.target)
+        try:
+            self._check_pair(source, producer, consumer)
+            self._schedule(merged, is_fusion=True)
+        except Refusal as refusal:
+            why = RefusedFusion(source.origin, reader.origin, str(refusal))
+            self._refused[producer, consumer] = why
+            return
+        self._dependencies.merge(producer, consumer, merged)
+        self._group_of |= dict.fromkeys(merged.members, merged)
+
+    def _check_pair(self, source: Tensor, producer: Group, consumer: Group) -> None:
+        """The refusals that need no kernel to be built."""
+        factors = (f for product in consumer.products for f in self._units.sources[product])
+        if any(self._group_of.get(factor) is producer for factor in factors):
+            raise Refusal("a product would compute its operand again for each tile")
+        if source in self._units.hoisted and not any(m.stage for m in producer.members):
+            raise Refusal("it is costly, and would be computed again for each broadcast")
+        if self._dependencies.would_cycle(producer, consumer):
+            raise Refusal("other work has to run between the two")
+
+    def _schedule(self, group: Group, is_fusion: bool) -> None:
+        members = set(group.members)
+        kernel = build_kernel(
+            list(self._outputs(group.members)),
+            lambda tensor: tensor in self._units and tensor not in members,
+            self._sizes,
+        )
+        if is_fusion:
+            check_fusion(kernel, group.target.limits, self._sizes)
+        group.kernel, group.schedules = kernel, group.target.schedule(kernel, self._sizes)
+
+    def _outputs(self, members: Sequence[Tensor]) -> Iterable[Tensor]:
+        inside = set(members)
+        return (m for m in members if m in self._roots or not inside.issuperset(self._readers[m]))

@@ -1,0 +1,114 @@
+"""A graph's plan for one range of sizes: its launches and its eager operators, in order."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from accel_backend.liveness import Demand
+from accel_backend.partition import Group, Partition, RefusedFusion
+from accel_backend.runtime import Runtime, Runtimes
+from accel_backend.symbols import Symbols
+from accel_backend.torch_compat import is_view, op_name
+from accel_backend.translate import Translation
+from accel_backend.units import Units
+from lowering.ir import Buffer, Tensor
+from lowering.ir.verifier import verify
+from lowering.refusal import Refusal
+from lowering.sizes import product
+from lowering.targets.base import Program
+
+LIBRARY = "torch's library is faster"
+_LIBRARY_WORDS = ("attention", "convolution", "grouped_mm")
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    program: Program
+    runtime: Runtime
+    device: torch.device
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    steps: list[Node | Launch]
+    symbols: Symbols
+    demand: Demand
+    sources: dict[Buffer, Node]  # the inputs and the eager results that kernels read
+    refusals: dict[Node, str]
+    refused_fusions: list[RefusedFusion]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    def eager_operators(self) -> Iterator[tuple[Node, str]]:
+        """The operators that eager computes, each with the reason, which may be `LIBRARY`."""
+        for node in self.demand.eager:
+            if node in self.refusals and hasattr(node.target, "namespace") and not is_view(node):
+                is_library = any(word in op_name(node) for word in _LIBRARY_WORDS)
+                yield node, LIBRARY if is_library else self.refusals[node]
+
+    def intermediate_bytes(self) -> int:
+        """What kernels and eager operators write to memory, less the graph's results."""
+        results = self.demand.results()
+        kept = {tensor.buffer for node, tensor in self.demand.roots.items() if node in results}
+        written = (buffer for launch in self.launches for buffer in launch.program.kernel.outputs)
+        sizes = [product(b.shape) * b.dtype.itemsize for b in written if b not in kept]
+        for node in (self.refusals.keys() & self.demand.eager) - results:
+            example = node.meta["val"]
+            if isinstance(example, torch.Tensor) and not is_view(node):
+                with contextlib.suppress(Refusal):  # the size depends on the data
+                    sizes.append(self.symbols.size(example.numel()) * example.itemsize)
+        return sum(map(self.symbols.sizes.hint, sizes))
+
+
+def make_plan(graph: Graph, symbols: Symbols, runtimes: Runtimes) -> Plan:
+    """Plan, and plan again without whatever a target turns out to refuse or to leave to torch."""
+    withheld: dict[Node, str] = {}
+    while True:
+        translation = Translation(graph, symbols, lambda device: runtimes[device].target, withheld)
+        demand = Demand(graph, translation)
+        units, partition = _partition(translation, demand)
+        newly_withheld = dict(_to_withhold(partition, translation))
+        if not newly_withheld:
+            break
+        withheld |= newly_withheld
+    steps: list[Node | Launch] = []
+    for step in partition.steps:
+        steps += [step] if isinstance(step, Node) else _launches(step, translation, runtimes)
+    sources = {t.buffer: translation.node_of[t.origin] for t in units.order if t.body is None}
+    return Plan(steps, symbols, demand, sources, translation.refusals, partition.refused_fusions)
+
+
+def _partition(translation: Translation, demand: Demand) -> tuple[Units, Partition]:
+    """A unit that its target refuses gets another chance, with plain operands from memory."""
+    forced: set[Tensor] = set()
+    while True:
+        units = Units(demand.roots.values(), forced, translation.symbols.sizes)
+        partition = Partition(translation, demand, units)
+        refused = (unit for group in partition.groups if group.refusal for unit in group.members)
+        operands = {read.tensor for unit in refused for read in unit.reads}
+        operands = {tensor for tensor in operands if tensor.reads and tensor not in units}
+        if not operands:
+            return units, partition
+        forced |= operands
+
+
+def _to_withhold(partition: Partition, translation: Translation) -> Iterator[tuple[Node, str]]:
+    sizes = translation.symbols.sizes
+    for group in partition.groups:
+        kernel = group.kernel
+        if kernel is None:
+            yield translation.node_of[group.members[0].origin], group.refusal
+        elif kernel.stages == [kernel.dot] and group.target.prefers_library(kernel, sizes):
+            yield translation.node_of[group.products[0].origin], LIBRARY
+
+
+def _launches(group: Group, translation: Translation, runtimes: Runtimes) -> Iterator[Launch]:
+    device = translation.device_of(group.members[0].origin)
+    for schedule in group.schedules:
+        verify(schedule.kernel)
+        yield Launch(group.target.program(schedule), runtimes[device], device)

@@ -1,0 +1,154 @@
+"""From an ATen graph to IR tensors, as far as there are rules and the target agrees."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from accel_backend.symbols import Symbols
+from accel_backend.torch_compat import is_view, mutates, op_name, user_line
+from lowering.ir import Axis, Origin, Read, Tensor
+from lowering.ir.dtypes import NAMES
+from lowering.patterns import PATTERNS, Match
+from lowering.refusal import Refusal
+from lowering.rules import RULES, Builder, Layout, Operand
+from lowering.sizes import Size
+from lowering.targets.base import Target
+
+
+class Translation:
+    """Each node becomes IR or has a reason why not. `withheld` names nodes not to try."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        symbols: Symbols,
+        target_for: Callable[[torch.device], Target],
+        withheld: Mapping[Node, str],
+    ) -> None:
+        self.symbols = symbols
+        self.target_for = target_for
+        self.lowered: dict[Node, Any] = {}  # a Tensor, or a tuple with None for unused results
+        self.refusals: dict[Node, str] = {}
+        self.node_of: dict[Origin, Node] = {}
+        self._in_memory: dict[Node, Tensor] = {}
+        if writer := next(filter(mutates, graph.nodes), None):
+            withheld = dict.fromkeys(graph.nodes, f"{op_name(writer)} writes in place in the graph")
+        for node in graph.nodes:
+            if node.op == "call_function" and _examples(node):
+                try:
+                    if node in withheld:
+                        raise Refusal(withheld[node])
+                    self.lowered[node] = self._lower(node)
+                except Refusal as refusal:
+                    self.refusals[node] = str(refusal)
+
+    def device_of(self, origin: Origin) -> torch.device:
+        return _examples(self.node_of[origin])[0].device
+
+    def _lower(self, node: Node) -> Any:
+        if node.target is operator.getitem:
+            results, number = node.args
+            if results not in self.lowered:
+                raise Refusal("its operator runs in eager")
+            return self.lowered[results][number]  # type: ignore[index]
+        if node.target not in RULES and node.target not in PATTERNS:
+            raise Refusal("it has no rule")
+        examples = _examples(node)
+        device = examples[0].device
+        if any(x.device != device for arg in node.all_input_nodes for x in _examples(arg)):
+            raise Refusal("its tensors are on several devices")
+        target = self.target_for(device)
+        result = self._layout(examples[0], target)
+        b = Builder(self._origin(node), result, device, self.symbols.sizes, target.check)
+        results = self._apply(node, b, target)
+        if isinstance(results, Operand):
+            return self._as_eager_gives(results, examples[0], b, target)
+        return tuple(
+            x and self._as_eager_gives(x, example, b, target)
+            for x, example in zip(results, examples, strict=True)
+        )
+
+    def _apply(self, node: Node, b: Builder, target: Target) -> Any:
+        def lowered(argument: Any) -> Any:
+            return map_arg(argument, lambda source: self._argument(source, b, target))
+
+        args, kwargs = lowered(node.args), lowered(node.kwargs)
+        for pattern in PATTERNS.get(node.target, ()):
+            try:
+                if (results := pattern(b, Match(node, lowered), *args, **kwargs)) is not None:
+                    return results
+            except Refusal:
+                continue
+        if node.target not in RULES:
+            raise Refusal("it has no rule")
+        return RULES[node.target](b, *args, **kwargs)
+
+    def _as_eager_gives(
+        self, x: Operand, example: torch.Tensor, b: Builder, target: Target
+    ) -> Tensor:
+        if b.origin.is_view:
+            return x.tensor
+        layout = self._layout(example, target)
+        if not self._is_dense(layout) or self._size(example.storage_offset(), target) != 0:
+            raise Refusal("its result does not fill a block of memory")
+        x = b.cast(x, layout.dtype)
+        if x.tensor.origin is not b.origin or x.tensor.strides is not None:
+            x = b.expand(x, x.shape)  # a result is new memory, even if it equals an argument
+        x.tensor.strides = layout.strides
+        return x.tensor
+
+    def _argument(self, node: Node, b: Builder, target: Target) -> Any:
+        example = node.meta.get("val")
+        if isinstance(example, int | torch.SymInt):
+            return self._size(example, target)
+        if not isinstance(example, torch.Tensor):
+            raise Refusal(f"an argument of type {type(example).__name__} is only known at run time")
+        if node in self.lowered:
+            return Operand(b, self.lowered[node])
+        if node not in self._in_memory:
+            layout = self._layout(example, target)
+            axes = tuple(map(Axis, layout.shape))
+            tensor = Tensor(axes, layout.dtype, None, self._origin(node), layout.strides)
+            self._in_memory[node] = tensor
+        tensor = self._in_memory[node]
+        target.check(Read(tensor, (), ()))
+        return Operand(b, tensor)
+
+    def _origin(self, node: Node) -> Origin:
+        origin = Origin(op_name(node), *user_line(node), is_view(node))
+        self.node_of[origin] = node
+        return origin
+
+    def _size(self, size: int | torch.SymInt, target: Target) -> Size:
+        converted = self.symbols.size(size)
+        return self.symbols.sizes.fix(converted) if target.static_shapes else converted
+
+    def _layout(self, x: torch.Tensor, target: Target) -> Layout:
+        if x.dtype not in NAMES or x.layout != torch.strided or x.is_neg() or x.is_nested:
+            raise Refusal(f"{x.dtype} in this layout is not supported")
+        shape = tuple(self._size(size, target) for size in x.shape)
+        if not all(self.symbols.sizes.at_most(1, size) for size in shape):
+            raise Refusal(EMPTY)
+        return Layout(x.dtype, shape, tuple(self._size(stride, target) for stride in x.stride()))
+
+    def _is_dense(self, layout: Layout) -> bool:
+        hint, filled = self.symbols.sizes.hint, 1
+        for stride, size in sorted(zip(map(hint, layout.strides), map(hint, layout.shape))):
+            if size != 1 and stride != filled:
+                return False
+            filled *= size
+        return True
+
+
+EMPTY = "a tensor is empty"
+
+
+def _examples(node: Node) -> list[torch.Tensor]:
+    """The fake tensors that stand for the node's results."""
+    example = node.meta.get("val")
+    results = example if isinstance(example, list | tuple) else [example]
+    return [result for result in results if isinstance(result, torch.Tensor)]

@@ -1,0 +1,120 @@
+"""The tensors at which a kernel may end. All others are computed wherever they are read."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import networkx as nx
+
+from lowering.ir import OPS, Dot, Map, Read, Tensor
+from lowering.sizes import Sizes
+
+MOST_INLINED = 48  # operators that one unit takes in
+MOST_REPEATED = 4  # operators of a tensor that each of its users computes for itself
+MOST_IN_PRODUCT = 12  # operators of a product's operand, which is computed again for each tile
+LARGE = 1 << 16  # elements, beyond which repeating a costly operator is worse than a launch
+
+
+class Units:
+    """The roots, the stages, and what would be wasteful to compute more than once."""
+
+    def __init__(self, roots: Iterable[Tensor], forced: Collection[Tensor], sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._roots = dict.fromkeys(roots)
+        self.order = _dependencies_first(self._roots)
+        self.members: set[Tensor] = {*self._roots, *forced}
+        self.hoisted: set[Tensor] = set()  # costly, and read many times over by a larger tensor
+        self.sources: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # units and inputs read
+        self._choose()
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor in self.members
+
+    def _choose(self) -> None:
+        repeatable = self._repeatable()
+        readers: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # the units that need it
+        taken_in: dict[Tensor, int] = defaultdict(int)
+        for tensor in reversed(self.order):
+            users = readers.pop(tensor, {})
+            if tensor.body is not None and not _is_view(tensor):
+                if self._is_costly_broadcast(tensor, users):
+                    self.hoisted.add(tensor)
+                if (
+                    tensor.stage
+                    or tensor in self.hoisted
+                    or (len(users) > 1 and tensor not in repeatable)
+                    or any(taken_in[user] >= MOST_INLINED for user in users)
+                    or (any(_is_product(user) for user in users) and not self._is_light(tensor))
+                ):
+                    self.members.add(tensor)
+            ends_here = tensor in self.members or tensor.body is None
+            for user in users:
+                if ends_here:
+                    self.sources[user][tensor] = None
+                else:
+                    taken_in[user] += not _is_view(tensor)
+            for read in tensor.reads:
+                readers[read.tensor] |= {tensor: None} if ends_here else users
+
+    def _repeatable(self) -> set[Tensor]:
+        """Tensors that a few cheap operators make from at most one input."""
+        recipes: dict[Tensor, set[Tensor]] = {}
+        for tensor in self.order:
+            if tensor.stage or _is_costly(tensor):
+                continue
+            if all(read.tensor in recipes for read in tensor.reads):
+                recipe = set().union(*(recipes[read.tensor] for read in tensor.reads))
+                recipe |= {tensor} if tensor.body is None or _computes(tensor) else set()
+                if len(recipe) <= 1 + MOST_REPEATED and sum(t.body is None for t in recipe) <= 1:
+                    recipes[tensor] = recipe
+        return set(recipes)
+
+    def _is_costly_broadcast(self, tensor: Tensor, users: Iterable[Tensor]) -> bool:
+        count = self._sizes.hint(tensor.numel)
+        if count == 1 or not _is_costly(tensor):
+            return False
+        return any(self._work(user) >= max(LARGE, 4 * count) for user in users)
+
+    def _work(self, unit: Tensor) -> int:
+        passes = (read.tensor.numel for read in unit.reads) if unit.stage else [unit.numel]
+        return max(map(self._sizes.hint, passes))
+
+    def _is_light(self, operand: Tensor) -> bool:
+        """Whether what is computed at the operand's full size is little, and needs no stage."""
+        count, pending, seen = self._sizes.hint(operand.numel), [operand], set()
+        while pending:
+            tensor = pending.pop()
+            is_small = 4 * self._sizes.hint(tensor.numel) <= count
+            if tensor in seen or tensor.body is None or tensor in self._roots or is_small:
+                continue
+            seen.add(tensor)
+            if tensor.stage or _is_costly(tensor) or sum(map(_computes, seen)) > MOST_IN_PRODUCT:
+                return False
+            pending += [read.tensor for read in tensor.reads]
+        return True
+
+
+def _dependencies_first(roots: Iterable[Tensor]) -> list[Tensor]:
+    graph, pending = nx.DiGraph(), list(roots)
+    graph.add_edges_from(("roots", root) for root in pending)
+    while pending:
+        tensor = pending.pop()
+        for read in tensor.reads:
+            pending += [] if read.tensor in graph else [read.tensor]
+            graph.add_edge(tensor, read.tensor)
+    return list(nx.dfs_postorder_nodes(graph, "roots"))[:-1] if graph else []
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return isinstance(tensor.body, Read) and len(tensor.reads) == 1
+
+
+def _computes(tensor: Tensor) -> bool:
+    return bool(tensor.reads) and not _is_view(tensor)
+
+
+def _is_costly(tensor: Tensor) -> bool:
+    return isinstance(tensor.body, Map) and OPS[tensor.body.op].costly
+
+
+def _is_product(tensor: Tensor) -> bool:
+    return isinstance(tensor.stage, Dot)
