@@ -1,0 +1,1 @@
+"""Benchmarks, and the workloads and models that they and the tests share."""

@@ -1,0 +1,23 @@
+"""The benchmark's workloads and models: right when small, and fully fused at full size."""
+
+import pytest
+
+from benchmarks.models import MODELS
+from benchmarks.workloads import WORKLOADS
+from tests.harness import check
+
+NEAR_TIES = 0.002  # the share of results that a last-bit difference in a score may reorder
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workload(name, target):
+    fn, inputs = WORKLOADS[name].build(0.01)
+    check(fn, inputs, target=target, slack=NEAR_TIES)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model(name, target):
+    model, inputs = MODELS[name](True)
+    trace = check(model, inputs, target=target, slack=NEAR_TIES, eager=None)
+    assert trace.ran
+    assert "aten.topk" not in trace.fallbacks
