@@ -53,7 +53,7 @@ def _module(name: str, members: dict[str, Any]) -> ModuleType:
     def __getattr__(attribute: str) -> Any:
         if attribute.startswith("__"):
             raise AttributeError(attribute)
-        legacy = attribute in _LEGACY_NAMES
+        legacy = attribute in _LEGACY_NAMES or name.startswith("neuronxcc")
         verdict = "belongs to the legacy dialect" if legacy else "is not in NKI, or not simulated"
         raise _MissingName(located(f"{name}.{attribute} {verdict}"))
 
@@ -72,6 +72,7 @@ def _build_package() -> dict[str, ModuleType]:
     instructions = _defined_in(
         control, dma, elementwise, gpsimd, matmul, reductions, search, select
     )
+    annotations = {"tensor": Tensor, "mutable_tensor": Tensor}
     members: dict[str, dict[str, Any]] = {
         "nki": {"jit": launch.jit, "simulate": launch.simulate, "dtype": str, "tensor": Tensor},
         "nki.isa": {**instructions, **constants, "VirtualRegister": Register},
@@ -90,7 +91,11 @@ def _build_package() -> dict[str, ModuleType]:
             "NkiTensor": Tensor,
             "tensor": Tensor,
         },
-        "nki.typing": {"tensor": Tensor, "mutable_tensor": Tensor},
+        "nki.typing": annotations,
+        # The legacy dialect is gone, but AWS's library still takes annotations from it.
+        "neuronxcc": {},
+        "neuronxcc.nki": {},
+        "neuronxcc.nki.typing": annotations,
     }
     package = {name: _module(name, contents) for name, contents in members.items()}
     for name, module in package.items():
@@ -126,7 +131,7 @@ def simulated(chip: str = "trn2") -> Iterator[None]:
 
 
 def _remove_nki_modules() -> dict[str, ModuleType]:
-    names = [name for name in list(sys.modules) if name == "nki" or name.startswith("nki.")]
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in PACKAGE]
     return {name: sys.modules.pop(name) for name in names}
 
 
@@ -141,7 +146,7 @@ def load_source(source: str, filename: str, chip: str = "trn2") -> ModuleType:
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
         if name in PACKAGE:
-            return PACKAGE[name if fromlist else "nki"]
+            return PACKAGE[name if fromlist else name.partition(".")[0]]
         return builtins.__import__(name, globals, locals, fromlist, level)
 
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)

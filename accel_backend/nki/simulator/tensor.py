@@ -5,7 +5,8 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from accel_backend.nki.simulator.view import Indirection, View
 Pattern = Sequence[str | Sequence[str]]
 
 
-class DynamicSlice(NamedTuple):
+@dataclass(frozen=True)
+class DynamicSlice:
     """`nl.ds` with a start that is known only at run time."""
 
     start: View | Register

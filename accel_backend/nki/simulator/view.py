@@ -151,10 +151,11 @@ class View:
         if where is not None:
             where = where.reshape(self.shape)
             np.copyto(view.elements(), values, where=where)
-            np.copyto(view.states(), view.state(byte_state), where=where)
+            if not memory.fully_written:
+                np.copyto(view.states(), view.state(byte_state), where=where)
             return
         view.elements()[...] = values
-        if self.buffer is Buffer.psum:
+        if self.buffer is Buffer.psum:  # never counts as fully written: matmuls need its states
             view.states()[...] = view.state(byte_state)
         elif not memory.fully_written:
             view._mark_written()

@@ -151,8 +151,8 @@ def empty_like(
     return ndarray(x.shape, dtype or x.dtype, buffer or x.buffer)
 
 
-def shared_constant(constant: np.ndarray, dtype: Any = None) -> Tensor:
-    values = np.asarray(constant)
+def shared_constant(constant: np.ndarray | str, dtype: Any = None) -> Tensor:
+    values = np.load(constant) if isinstance(constant, str) else np.asarray(constant)
     tensor = ndarray(values.shape, dtype or values.dtype, Buffer.private_hbm)
     if not current_core().timeline:
         tensor.write(values)

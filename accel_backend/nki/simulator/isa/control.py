@@ -74,7 +74,8 @@ def core_barrier(
     memory = data.memory
     written_so_far = Memory(memory.data)
     written_so_far.learn_writes_of(memory)
-    for other in set(cores) - {core.program_id}:
+    # On one core there is nobody to wait for, and AWS's kernels call it all the same.
+    for other in set(cores) & set(range(core.team.size)) - {core.program_id}:
         core.team.send(core.program_id, other, "barrier", written_so_far)
         memory.learn_writes_of(core.team.receive(other, core.program_id, "barrier"))
 
