@@ -7,9 +7,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from accel_backend.compiled import CompiledGraph
-from accel_backend.decompositions import decompositions
 from accel_backend.options import Options
 from accel_backend.torch_compat import through_aot_autograd
+from accel_backend.user_rules import all_decompositions
 
 
 def compile_graph(
@@ -21,4 +21,4 @@ def compile_graph(
 ) -> Callable[..., Any]:
     forward = partial(CompiledGraph, options=Options.parse(options, mode))
     backward = partial(forward, is_backward=True)
-    return through_aot_autograd(module, example_inputs, forward, backward, decompositions())
+    return through_aot_autograd(module, example_inputs, forward, backward, all_decompositions())

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from accel_backend.errors import BuildError, UnsupportedError
 from accel_backend.host import host_function
 from accel_backend.options import Options
 from accel_backend.plan import Launch, Plan, make_plan
-from accel_backend.report import Report, check_strict
+from accel_backend.report import Report, check_strict, described
 from accel_backend.runtime import Launcher, Runtimes
 from accel_backend.symbols import SizeArguments, Symbols
 
@@ -52,26 +53,55 @@ class CompiledGraph:
         return self._choose(sizes)
 
     def _compile(self, sizes: tuple[int, ...]) -> tuple[Callable[..., Any], Function]:
-        symbols = Symbols(self._arguments, sizes)
+        started = time.perf_counter()
+        symbols, plan = Symbols(self._arguments, sizes), None
         try:
             plan = make_plan(self._module.graph, symbols, Runtimes(self._options))
-            log.debug("planned:\n%s", Report([plan]))
             if self._options.strict:
                 check_strict(plan)
-            launchers = load_kernels(plan)
+            planned = time.perf_counter()
+            function = self._host_function(plan, load_kernels(plan))
         except BuildError as error:
-            self._report(error)
+            self._report(error, plan)
             return (lambda _: ()), lambda args: self._module.forward(*args)
-        function = host_function(self._module, plan, launchers, not self._is_backward)
+        self._log(plan, planned - started, time.perf_counter() - planned)
         return symbols.binder(), function
 
-    def _report(self, error: BuildError) -> None:
+    def _host_function(self, plan: Plan, launchers: dict[Launch, Launcher]) -> Function:
+        trusts_inputs = not self._is_backward
+        if not self._options.verify:
+            return host_function(self._module, plan, launchers, trusts_inputs)
+        from accel_backend.debug.verify import Verifier
+
+        verifier = Verifier(plan)
+        checked = verifier.launchers(launchers)
+        return verifier.function(host_function(self._module, plan, checked, trusts_inputs))
+
+    def _log(self, plan: Plan, planning: float, building: float) -> None:
+        if log.isEnabledFor(logging.INFO):
+            kind = "backward" if self._is_backward else "forward"
+            message = "%s graph planned in %.2f s and built in %.2f s\n%s"
+            log.info(message, kind, planning, building, Report([plan]))
+            for program in (launch.program for launch in plan.launches):
+                log.debug("source of %s:\n%s", program.name, program.source)
+
+    def _report(self, error: BuildError, plan: Plan | None) -> None:
+        """Raise under `strict`. Otherwise warn, once for each cause unless `verify` is on."""
+        message, cause = str(error), str(error).partition("\n")[0]
+        if plan and plan.launches:
+            named = (each for each in plan.launches if each.program.name == error.kernel)
+            launch = next(named, plan.launches[0])
+            message = f"{described(launch)} could not be built: {message.rstrip()}"
+            if self._options.verify:
+                from accel_backend.debug.verify import reproducer_of_build
+
+                message += f"\nTo reproduce this, run {reproducer_of_build(plan, launch)}"
         if self._options.strict:
-            raise UnsupportedError(str(error)) from error
-        summary = str(error).partition("\n")[0]
-        if summary not in _warned:
-            _warned.add(summary)
-            warnings.warn(f"accel is running this graph in eager: {error}", stacklevel=2)
+            raise UnsupportedError(message) from error
+        log.info("a graph runs in eager: %s", message)
+        if cause not in _warned or self._options.verify:
+            _warned.add(cause)
+            warnings.warn(f"accel is running this graph in eager: {message}", stacklevel=2)
 
 
 def load_kernels(plan: Plan) -> dict[Launch, Launcher]:

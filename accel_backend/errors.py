@@ -5,6 +5,10 @@ class UnsupportedError(RuntimeError):
     """Under `strict`: a selection or a product was left to eager, or a kernel failed to build."""
 
 
+class MismatchError(RuntimeError):
+    """Under `verify`: a kernel's results are not eager's."""
+
+
 class BuildError(RuntimeError):
     """A kernel could not be built or loaded. The message names the tool at fault."""
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from accel_backend.decompositions import decompositions
 from accel_backend.options import Options
 from accel_backend.plan import Plan, make_plan
 from accel_backend.report import Report, check_strict
 from accel_backend.runtime import Runtimes
 from accel_backend.symbols import SizeArguments, Symbols
 from accel_backend.torch_compat import GraphFunction, compiled_apart, through_aot_autograd
+from accel_backend.user_rules import all_decompositions
 
 
 def explain(
@@ -32,7 +32,9 @@ def explain(
         return run
 
     def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return through_aot_autograd(module, example_inputs, plan_only, plan_only, decompositions())
+        return through_aot_autograd(
+            module, example_inputs, plan_only, plan_only, all_decompositions()
+        )
 
     with compiled_apart(fn, backend) as traced:
         traced(*args, **kwargs)

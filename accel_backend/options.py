@@ -6,13 +6,14 @@ from typing import Any
 
 TARGETS = ("auto", "cpu", "triton", "nki")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-SWITCHES = ("strict",)
+SWITCHES = ("strict", "verify")
 
 
 @dataclass(frozen=True)
 class Options:
     target: str = "auto"
     strict: bool = False
+    verify: bool = False
     mode: str = "default"
 
     @staticmethod

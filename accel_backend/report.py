@@ -1,8 +1,10 @@
 """What accel makes of a program: its kernels, and what it leaves to torch and why."""
 
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from accel_backend.errors import UnsupportedError
@@ -53,20 +55,38 @@ class Report:
         self.fallbacks = [operator for operator in eager if operator.reason != LIBRARY]
         self.library_calls = [operator for operator in eager if operator.reason == LIBRARY]
         self.intermediate_bytes = sum(plan.intermediate_bytes() for plan in plans)
+        self._notes = sorted({kernel._launch.runtime.note for kernel in self.kernels} - {""})
 
-    def __str__(self) -> str:
-        launches = [kernel._launch for kernel in self.kernels]
-        summary = (
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write each kernel as a script that checks it against PyTorch, and `report.html`."""
+        from accel_backend.debug import page, reference, scripts
+
+        folder = Path(folder).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        files = scripts.file_names([kernel._launch for kernel in self.kernels])
+        for plan in self._plans:
+            boundaries = reference.Boundaries(plan)
+            for each in plan.launches:
+                source = scripts.script(each, boundaries.covering(each), plan.symbols.sizes, files)
+                (folder / files[each]).write_text(source, encoding="utf-8")
+        html = page.page([self._summary(), *self._notes], self._plans, files)
+        (folder / "report.html").write_text(html, encoding="utf-8", errors="replace")
+
+    def _summary(self) -> str:
+        return (
             f"kernels: {len(self.kernels)}, library calls: {len(self.library_calls)}, "
             f"fallbacks: {len(self.fallbacks)}, intermediates: {self.intermediate_bytes:,} bytes"
         )
+
+    def __repr__(self) -> str:
+        launches = [kernel._launch for kernel in self.kernels]
         kernels = (
             (k.name, k.target, launch.program.schedule.kind, " ".join(k.ops).replace("aten.", ""))
             for k, launch in zip(self.kernels, launches, strict=True)
         )
         refused = (why for plan in self._plans for why in plan.refused_fusions)
         sections = [
-            "\n".join([summary, *sorted({launch.runtime.note for launch in launches} - {""})]),
+            "\n".join([self._summary(), *self._notes]),
             _table(("kernel", "target", "schedule", "operators"), kernels),
             _table(("library call", "location"), ((c.op, c.location) for c in self.library_calls)),
             _table(
@@ -79,6 +99,18 @@ class Report:
             ),
         ]
         return "\n\n".join(filter(None, sections))
+
+
+def described(launch: Launch) -> str:
+    """The kernel's name, and the lines of the user's program that it comes from."""
+    by_file = defaultdict(set)
+    for origin in launch.program.kernel.origins:
+        if origin.location and not origin.is_view:
+            file, _, line = origin.location.rpartition(":")
+            by_file[file].add(line)
+    lines = "; ".join(f"{file}:{', '.join(sorted(by_file[file], key=int))}" for file in by_file)
+    name = f"the {launch.runtime.target.name} kernel {launch.program.name}"
+    return f"{name} (from {lines})" if lines else name
 
 
 def check_strict(plan: Plan) -> None:

@@ -1,0 +1,1 @@
+"""Kernels held against PyTorch, saved as scripts and drawn. Compiling needs none of this."""
