@@ -10,11 +10,18 @@ from accel_backend.torch_compat import aten, torch_decompositions
 _BACKWARD = (
     aten._log_softmax_backward_data,
     aten._softmax_backward_data,
+    aten.elu_backward,
     aten.gelu_backward,
+    aten.hardsigmoid_backward,
+    aten.hardswish_backward,
+    aten.hardtanh_backward,
     aten.leaky_relu_backward,
+    aten.native_dropout_backward,
     aten.native_layer_norm_backward,
+    aten.nll_loss_backward,
     aten.sigmoid_backward,
     aten.silu_backward,
+    aten.softplus_backward,
     aten.tanh_backward,
     aten.threshold_backward,
 )

@@ -23,7 +23,7 @@ class Demand:
         for node in reversed(graph.nodes):
             if node not in needed:
                 continue
-            if node in translation.lowered and not is_view(node):
+            if translation.is_stored_by_kernel(node):
                 self.roots[node] = translation.lowered[node]
                 needed.update(self._eager_sources(self.roots[node]))
                 continue

@@ -1,7 +1,7 @@
 """Groups units into kernels, and orders them among the operators that run in eager."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from accel_backend.dependencies import Dependencies
 from accel_backend.liveness import Demand
-from accel_backend.torch_compat import must_run_in_order
+from accel_backend.torch_compat import must_run_in_order, mutates
 from accel_backend.translate import Translation
 from accel_backend.units import Units
 from lowering.ir import Dot, Kernel, Origin, Tensor
@@ -34,6 +34,9 @@ class Group:
     @property
     def products(self) -> list[Tensor]:
         return [member for member in self.members if isinstance(member.stage, Dot)]
+
+
+Step = Node | Group
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Partition:
         # Products join last, when it is known whether all that reads them is one kernel.
         for source, unit in sorted(edges, key=lambda edge: isinstance(edge[0].stage, Dot)):
             self._try_merge(source, unit)
-        self.steps: list[Node | Group] = self._dependencies.in_order()
+        self.steps: list[Step] = self._dependencies.in_order()
         self.groups = [step for step in self.steps if isinstance(step, Group)]
         for group in self.groups:
             if not group.schedules:
@@ -94,20 +97,33 @@ class Partition:
     def _connect(self, demand: Demand) -> Dependencies:
         graph = nx.DiGraph()
         graph.add_nodes_from([*demand.eager, *self._group_of.values()])
+
+        def maker(node: Node) -> Step:
+            return self._group_of[demand.roots[node]] if node in demand.roots else node
+
         for node in demand.eager:
-            for source in demand.inputs_of(node):
-                is_root = source in demand.roots
-                graph.add_edge(self._group_of[demand.roots[source]] if is_root else source, node)
+            graph.add_edges_from((maker(source), node) for source in demand.inputs_of(node))
         for unit, group in self._group_of.items():
             for read in self._units.sources[unit]:
-                graph.add_edge(self._group_of.get(read) or self._node(read), group)
+                graph.add_edge(self._group_of.get(read) or maker(self._node(read)), group)
         graph.add_edges_from(pairwise(filter(must_run_in_order, demand.eager)))
+        graph.add_edges_from(list(self._around_writes(graph, demand)))
         return Dependencies(graph, self._priority)
+
+    def _around_writes(self, steps: Iterable[Step], demand: Demand) -> Iterator[tuple[Step, Step]]:
+        """Nothing moves past an operator that writes in place."""
+        writers = list(filter(mutates, demand.eager))
+        for step in steps:
+            epoch = self._translation.epoch[self._priority(step)]
+            if epoch > 0:
+                yield writers[epoch - 1], step
+            if epoch < len(writers) and step is not writers[epoch]:
+                yield step, writers[epoch]
 
     def _node(self, tensor: Tensor) -> Node:
         return self._translation.node_of[tensor.origin]
 
-    def _priority(self, step: Node | Group) -> Node:
+    def _priority(self, step: Step) -> Node:
         """Nodes compare by their place in the graph, which keeps the user's order."""
         return step if isinstance(step, Node) else max(map(self._node, step.members))
 

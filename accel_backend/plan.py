@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -36,6 +37,7 @@ class Plan:
     steps: list[Node | Launch]
     symbols: Symbols
     demand: Demand
+    lowered: dict[Node, Any]  # a Tensor for each result of the nodes that became IR
     sources: dict[Buffer, Node]  # the inputs and the eager results that kernels read
     refusals: dict[Node, str]
     refused_fusions: list[RefusedFusion]
@@ -80,7 +82,8 @@ def make_plan(graph: Graph, symbols: Symbols, runtimes: Runtimes) -> Plan:
     for step in partition.steps:
         steps += [step] if isinstance(step, Node) else _launches(step, translation, runtimes)
     sources = {t.buffer: translation.node_of[t.origin] for t in units.order if t.body is None}
-    return Plan(steps, symbols, demand, sources, translation.refusals, partition.refused_fusions)
+    lowered, refusals = translation.lowered, translation.refusals
+    return Plan(steps, symbols, demand, lowered, sources, refusals, partition.refused_fusions)
 
 
 def _partition(translation: Translation, demand: Demand) -> tuple[Units, Partition]:

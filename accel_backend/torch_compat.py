@@ -65,6 +65,14 @@ def compiled_apart(function: Callable[..., Any], backend: Any) -> Iterator[Calla
         yield torch.compile(function, backend=backend, dynamic=False, **isolation)
 
 
+def functional_overloads(op: Any) -> list[Any]:
+    """The overloads that write to no argument, of anything that names an operator."""
+    op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [each for name in op.overloads() for each in functional_overloads(getattr(op, name))]
+    return [op] if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable else []
+
+
 def expression(size: int | torch.SymInt) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
@@ -82,6 +90,12 @@ def is_view(node: Node) -> bool:
 
 def mutates(node: Node) -> bool:
     return bool(getattr(_schema(node), "is_mutable", False))
+
+
+def changes_layout(node: Node) -> bool:
+    """Whether the operator changes an argument's shape, strides or storage, not just its values."""
+    op: Any = node.target
+    return mutates(node) and (torch.Tag.inplace_view in op.tags or op.namespace != "aten")
 
 
 def must_run_in_order(node: Node) -> bool:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from accel_backend.symbols import Symbols
-from accel_backend.torch_compat import is_view, mutates, op_name, user_line
+from accel_backend.torch_compat import changes_layout, is_view, mutates, op_name, user_line
 from lowering.ir import Axis, Origin, Read, Tensor
 from lowering.ir.dtypes import NAMES
 from lowering.patterns import PATTERNS, Match
@@ -20,7 +20,11 @@ from lowering.targets.base import Target
 
 
 class Translation:
-    """Each node becomes IR or has a reason why not. `withheld` names nodes not to try."""
+    """Each node becomes IR or has a reason why not. `withheld` names nodes not to try.
+
+    A node with both is folded into the kernels that read it, and runs in eager if eager needs it.
+    An operator that writes in place ends an epoch, and later epochs read earlier ones from memory.
+    """
 
     def __init__(
         self,
@@ -34,10 +38,16 @@ class Translation:
         self.lowered: dict[Node, Any] = {}  # a Tensor, or a tuple with None for unused results
         self.refusals: dict[Node, str] = {}
         self.node_of: dict[Origin, Node] = {}
+        self.epoch: dict[Node, int] = {}
+        self._now = 0
         self._in_memory: dict[Node, Tensor] = {}
-        if writer := next(filter(mutates, graph.nodes), None):
-            withheld = dict.fromkeys(graph.nodes, f"{op_name(writer)} writes in place in the graph")
+        if writer := next(filter(changes_layout, graph.nodes), None):
+            withheld = dict.fromkeys(graph.nodes, f"{op_name(writer)} may change a layout in place")
         for node in graph.nodes:
+            self.epoch[node] = self._now
+            if mutates(node):
+                self._now += 1
+                self._in_memory = {}
             if node.op == "call_function" and _examples(node):
                 try:
                     if node in withheld:
@@ -46,15 +56,20 @@ class Translation:
                 except Refusal as refusal:
                     self.refusals[node] = str(refusal)
 
+    def is_stored_by_kernel(self, node: Node) -> bool:
+        """Whether a kernel writes the node's result when memory must hold it, or eager does."""
+        return node in self.lowered and node not in self.refusals and not is_view(node)
+
     def device_of(self, origin: Origin) -> torch.device:
         return _examples(self.node_of[origin])[0].device
 
     def _lower(self, node: Node) -> Any:
         if node.target is operator.getitem:
             results, number = node.args
-            if results not in self.lowered:
+            if not isinstance(results, Node) or results not in self.lowered:
                 raise Refusal("its operator runs in eager")
-            return self.lowered[results][number]  # type: ignore[index]
+            self.epoch[node] = self.epoch[results]
+            return self.lowered[results][number]
         if node.target not in RULES and node.target not in PATTERNS:
             raise Refusal("it has no rule")
         examples = _examples(node)
@@ -67,6 +82,8 @@ class Translation:
         results = self._apply(node, b, target)
         if isinstance(results, Operand):
             return self._as_eager_gives(results, examples[0], b, target)
+        if any(user.users and results[user.args[1]] is None for user in node.users):
+            raise Refusal("a result that only eager computes is in use")
         return tuple(
             x and self._as_eager_gives(x, example, b, target)
             for x, example in zip(results, examples, strict=True)
@@ -93,9 +110,13 @@ class Translation:
         if b.origin.is_view:
             return x.tensor
         layout = self._layout(example, target)
-        if not self._is_dense(layout) or self._size(example.storage_offset(), target) != 0:
-            raise Refusal("its result does not fill a block of memory")
         x = b.cast(x, layout.dtype)
+        if not self._is_dense(layout) or self._size(example.storage_offset(), target) != 0:
+            node = self.node_of[b.origin]
+            if len(_examples(node)) > 1:
+                raise Refusal(NOT_DENSE)
+            self.refusals[node] = NOT_DENSE
+            return x.tensor
         if x.tensor.origin is not b.origin or x.tensor.strides is not None:
             x = b.expand(x, x.shape)  # a result is new memory, even if it equals an argument
         x.tensor.strides = layout.strides
@@ -107,7 +128,7 @@ class Translation:
             return self._size(example, target)
         if not isinstance(example, torch.Tensor):
             raise Refusal(f"an argument of type {type(example).__name__} is only known at run time")
-        if node in self.lowered:
+        if node in self.lowered and self.epoch[node] == self._now:
             return Operand(b, self.lowered[node])
         if node not in self._in_memory:
             layout = self._layout(example, target)
@@ -145,6 +166,7 @@ class Translation:
 
 
 EMPTY = "a tensor is empty"
+NOT_DENSE = "its result does not fill a block of memory"
 
 
 def _examples(node: Node) -> list[torch.Tensor]:

@@ -1,8 +1,13 @@
 """The element types that the IR knows."""
 
 import math
+from typing import Any
 
+import ml_dtypes
+import numpy as np
 import torch
+
+from lowering.refusal import Refusal
 
 NAMES = {
     torch.bool: "bool",
@@ -18,6 +23,12 @@ NAMES = {
 }
 HALVES = (torch.float16, torch.bfloat16)
 SMALL_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+_ROUNDINGS = {  # the steps that torch takes from a Python float
+    torch.float64: (),
+    torch.float32: (np.float32,),
+    torch.float16: (np.float32, np.float16),
+    torch.bfloat16: (np.float32, ml_dtypes.bfloat16),
+}
 
 Number = bool | int | float
 
@@ -35,3 +46,18 @@ def extremes(dtype: torch.dtype) -> tuple[Number, Number]:
     if dtype.is_floating_point:
         return -math.inf, math.inf
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def held_by(number: Number, dtype: torch.dtype) -> Number:
+    """What a tensor of `dtype` holds for a Python number."""
+    if dtype == torch.bool:
+        return bool(number)
+    if dtype in _ROUNDINGS:
+        rounded: Any = float(number)
+        with np.errstate(over="ignore"):
+            for narrower in _ROUNDINGS[dtype]:
+                rounded = narrower(rounded)
+        return float(rounded)
+    if dtype not in NAMES or not extremes(dtype)[0] <= number <= extremes(dtype)[1]:
+        raise Refusal(f"{dtype} cannot hold {number}")
+    return int(number)

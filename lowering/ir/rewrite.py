@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from lowering.ir.index import Axes, Axis, Index
-from lowering.ir.values import Broadcast, Const, Gather, Stage, TopK, Value
+from lowering.ir.values import Broadcast, Const, Gather, Stage, TopK, Value, walk
 
 V = TypeVar("V", bound=Value)
 
@@ -45,8 +45,10 @@ class Rewriter:
 
     def __call__(self, value: V) -> V:
         if value not in self._done:
-            rebuilt = self._with_new_axes(value.map_parts(self._part))
-            self._done[value] = self.intern(self._change(value, rebuilt))
+            for old in walk([value], stop=self._done.__contains__):
+                if old not in self._done:
+                    rebuilt = self._with_new_axes(old.map_parts(self._part))
+                    self._done[old] = self.intern(self._change(old, rebuilt))
         return cast(V, self._done[value])
 
     def axes(self, axes: Axes) -> Axes:

@@ -244,13 +244,16 @@ class Gather(Value):
 def walk(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
     """Each value after its operands. Those that `stop` picks are listed but not entered."""
     seen: dict[Value, None] = {}
-
-    def visit(value: Value) -> None:
-        if value not in seen:
-            for operand in () if stop and stop(value) else value.operands:
-                visit(operand)
-            seen[value] = None
-
-    for root in roots:
-        visit(root)
+    path: list[Value] = []
+    pending = [iter(roots)]  # a stack of our own, since chains can outgrow Python's
+    while pending:
+        for value in pending[-1]:
+            if value not in seen:
+                path.append(value)
+                pending.append(iter(() if stop and stop(value) else value.operands))
+                break
+        else:
+            pending.pop()
+            if path:
+                seen[path.pop()] = None
     return list(seen)

@@ -1,7 +1,7 @@
 """Fusion proper: makes one kernel of a group of tensors, by inlining what is read."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -29,12 +29,16 @@ from lowering.ir import (
     walk,
 )
 from lowering.ir.rewrite import Interner
+from lowering.passes.folding import fold
 from lowering.passes.unify import AxisClasses
 from lowering.refusal import Refusal
 from lowering.sizes import Size, Sizes, contiguous_strides, product
 
 MOST_VALUES = 400
 Position = tuple[Index, ...]
+# Work on one value, which yields each element that it needs and is sent it. Plain recursion would
+# outgrow Python's stack on a long chain of operators.
+Building = Generator[tuple[Tensor, Position], Value, Value]
 
 
 def inline(outputs: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], sizes: Sizes) -> Kernel:
@@ -81,6 +85,12 @@ def _matching_runs(seen: Sequence[Size], real: Sequence[Size]) -> Iterator[tuple
     yield slice(start, None), slice(real_start, None)
 
 
+def _as_index(value: Value) -> Index:
+    if isinstance(value, Const):
+        return Index(constant=value.number)
+    return value.index if isinstance(value, Iota) else Index.of(value)
+
+
 class _Attempt:
     """One round of inlining, with the axes as they stand. It notes which it wishes were united."""
 
@@ -108,46 +118,67 @@ class _Attempt:
         return Store(tensor.buffer, offset, self.element(tensor, position))
 
     def element(self, tensor: Tensor, position: Position) -> Value:
-        if (tensor, position) not in self.elements:
-            if len(self.intern) > MOST_VALUES:
-                raise Refusal(f"a kernel has at most {MOST_VALUES} operations")
-            if not self.in_product:
-                self.uses[tensor].append(position)
-            self.elements[tensor, position] = self._compute(tensor, position)
-        return self.elements[tensor, position]
+        stack, built = [self._element(tensor, position)], None
+        while stack:
+            try:
+                needed = next(stack[-1]) if built is None else stack[-1].send(built)
+            except StopIteration as finished:
+                stack.pop()
+                built = finished.value
+            else:
+                stack.append(self._element(*needed))
+                built = None
+        assert built is not None
+        return built
 
-    def _compute(self, tensor: Tensor, position: Position) -> Value:
+    def _element(self, tensor: Tensor, position: Position) -> Building:
+        if known := self.elements.get((tensor, position)):
+            return known
+        if len(self.intern) > MOST_VALUES:
+            raise Refusal(f"a kernel has at most {MOST_VALUES} operations")
+        if not self.in_product:
+            self.uses[tensor].append(position)
+        value: Value
         if tensor.body is None or self.is_loaded(tensor):
-            return self.intern(Load(tensor.buffer, Index.offset(position, tensor.buffer.strides)))
-        if tensor.stage:
-            value = self._read_stage(tensor, tensor.stage, position)
+            value = self.intern(Load(tensor.buffer, Index.offset(position, tensor.buffer.strides)))
         else:
-            value = self._value(tensor.body, dict(zip(tensor.axes, position, strict=True)))
-        self.origins[tensor.origin] = None
+            if tensor.stage:
+                value = yield from self._read_stage(tensor, tensor.stage, position)
+            else:
+                value = yield from self._value(tensor.body, dict(zip(tensor.axes, position)))
+            self.origins[tensor.origin] = None
+        self.elements[tensor, position] = value
         return value
 
-    def _value(self, value: Value, at: Mapping[Axis, Index]) -> Value:
+    def _value(self, value: Value, at: Mapping[Axis, Index]) -> Building:
+        if isinstance(value, Map) and value.op == "where":
+            condition = yield from self._value(value.args[0], at)
+            if isinstance(condition, Const):  # as where a slice reads one piece of a cat
+                return (yield from self._value(value.args[1 if condition.number else 2], at))
+        built = {}
+        for operand in value.operands:
+            built[operand] = yield from self._value(operand, at)
+
         def variable(name: Axis | Value) -> Index:
-            if isinstance(name, Axis):
-                return at[name]
-            found = self._value(name, at)
-            return found.index if isinstance(found, Iota) else Index.of(found)
+            return at[name] if isinstance(name, Axis) else _as_index(built[name])
 
         if isinstance(value, Read):
-            return self._read(value, tuple(index.substitute(variable) for index in value.index))
+            seen = tuple(index.substitute(variable) for index in value.index)
+            return (yield value.tensor, self._locate(value, seen))
         if isinstance(value, Iota):
             return self._number(value.index.substitute(variable))
-        return self.intern(value.map_parts(lambda operand: self._value(operand, at)))
+        return self.intern(fold(value.map_parts(built.__getitem__)))
 
-    def _read(self, read: Read, seen: Position) -> Value:
+    def _locate(self, read: Read, seen: Position) -> Position:
+        """The position in the tensor itself."""
         tensor = read.tensor
         if read.shape == tensor.shape:
-            return self.element(tensor, seen)
+            return seen
         position: list[Index] = []
         for seen_run, run in _matching_runs(read.shape, tensor.shape):
             flat = Index.offset(seen[seen_run], contiguous_strides(read.shape[seen_run]))
             position += self._unflatten(flat, tensor, run)
-        return self.element(tensor, tuple(position))
+        return tuple(position)
 
     def _unflatten(self, flat: Index, tensor: Tensor, run: slice) -> list[Index]:
         position: list[Index] = [Index()] * len(tensor.shape[run])
@@ -184,14 +215,14 @@ class _Attempt:
             terms.append(self.intern(Map("add", (terms.pop(), terms.pop()))))
         return terms[0]
 
-    def _read_stage(self, tensor: Tensor, stage: Stage, position: Position) -> Value:
+    def _read_stage(self, tensor: Tensor, stage: Stage, position: Position) -> Building:
         moved = {
             axis: index
             for axis, index in zip(tensor.axes, position, strict=True)
             if axis.size != 1 and self.classes.position(axis) != index
         }
         self.stage_reads += [(Index.of(axis), index) for axis, index in moved.items()]
-        result: Value = self._stage(tensor, stage)
+        result = yield from self._stage(tensor, stage)
         if isinstance(result, TopK) and isinstance(tensor.body, Positions):
             result = self.intern(Positions(result))
         moved = {a: i for a, i in moved.items() if set(self.classes.find([a])) & set(result.axes)}
@@ -200,14 +231,17 @@ class _Attempt:
         index = Index.offset(moved.values(), contiguous_strides(axis.size for axis in moved))
         return self.intern(Gather(result, self.classes.find(moved), index))
 
-    def _stage(self, tensor: Tensor, stage: Stage) -> Stage:
+    def _stage(self, tensor: Tensor, stage: Stage) -> Building:
         if stage not in self.stages:
             scope = (*tensor.axes, *stage.over)
             rank = stage.rank if isinstance(stage, TopK) else None
             self.classes.add_scope(stage, scope, rank)
             at = {axis: self.classes.position(axis) for axis in scope}
             outside, self.in_product = self.in_product, isinstance(stage, Dot)
-            built = stage.map_parts(lambda operand: self._value(operand, at))
+            operands = {}
+            for operand in stage.operands:
+                operands[operand] = yield from self._value(operand, at)
+            built = stage.map_parts(operands.__getitem__)
             self.in_product = outside
             if isinstance(built, TopK) and rank:
                 built = replace(built, rank=self.classes.find([rank])[0])

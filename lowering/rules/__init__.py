@@ -3,11 +3,15 @@
 from lowering.rules import (  # noqa: F401
     activations,
     arithmetic,
+    counting,
     creation,
     indexing,
+    joins,
+    losses,
     norms,
     products,
     reductions,
+    scatters,
     selection,
     views,
 )

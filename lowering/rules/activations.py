@@ -62,3 +62,53 @@ def gelu(b: Builder, x: Operand, approximate: str = "none") -> Operand:
     else:
         raise Refusal(f"eager has no approximation {approximate!r}")
     return x * 0.5 * (step + 1)
+
+
+@rule(aten.log1p.default)
+def log1p(b: Builder, x: Operand) -> Operand:
+    return _log1p(b, promoted(b, x))
+
+
+def _log1p(b: Builder, x: Operand) -> Operand:
+    """Scaling by `x / (u - 1)` makes up for the digits that `u = 1 + x` loses."""
+    u = x + 1
+    kept = u - 1
+    correction = b.where(kept.apply("eq", x), 1, x / kept)
+    return b.where(kept.apply("eq", 0), x, u.apply("log") * correction)
+
+
+@rule(aten.expm1.default)
+def expm1(b: Builder, x: Operand) -> Operand:
+    return _expm1(promoted(b, x))
+
+
+def _expm1(x: Operand) -> Operand:
+    """An identity that does not cancel near zero."""
+    return (x * 0.5).apply("tanh") * (x.apply("exp") + 1)
+
+
+@rule(aten.softplus.default)
+def softplus(b: Builder, x: Operand, beta: Any = 1, threshold: Any = 20) -> Operand:
+    x = floating(x)
+    return b.where(x * beta > threshold, x, _log1p(b, (x * beta).apply("exp")) / beta)
+
+
+@rule(aten.elu.default)
+def elu(b: Builder, x: Operand, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Operand:
+    x = floating(x)
+    return b.where(x < 0, _expm1(x * input_scale) * (alpha * scale), x * scale)
+
+
+def _ramp(x: Operand) -> Operand:
+    return (x + 3).apply("maximum", 0).apply("minimum", 6)
+
+
+@rule(aten.hardsigmoid.default)
+def hardsigmoid(b: Builder, x: Operand) -> Operand:
+    return _ramp(floating(x)) / 6
+
+
+@rule(aten.hardswish.default)
+def hardswish(b: Builder, x: Operand) -> Operand:
+    x = floating(x)
+    return x * _ramp(x) / 6

@@ -89,6 +89,13 @@ def power(b: Builder, x: Operand, exponent: Any) -> Operand:
     raise Refusal(f"the exponent {exponent} is not supported")
 
 
+@rule(aten.addcmul.default)
+def addcmul(b: Builder, x: Operand, first: Operand, second: Operand, value: Any = 1) -> Operand:
+    if b.result.dtype == torch.bool:
+        raise Refusal("eager has no addcmul of booleans")
+    return promoted(b, x) + promoted(b, first) * value * promoted(b, second)
+
+
 @rule(aten.reciprocal.default)
 def reciprocal(b: Builder, x: Operand) -> Operand:
     return 1 / promoted(b, x)
@@ -176,3 +183,15 @@ def isinf(b: Builder, x: Operand) -> Operand:
     if not x.dtype.is_floating_point:
         return b.expand(b.scalar(False, torch.bool), x.shape)
     return x.widened().apply("abs").apply("eq", math.inf)
+
+
+@rule(aten.nan_to_num.default)
+def nan_to_num(
+    b: Builder, x: Operand, nan: Any = None, posinf: Any = None, neginf: Any = None
+) -> Operand:
+    if not x.dtype.is_floating_point:
+        return x
+    limits, wide = torch.finfo(x.dtype), x.widened()
+    x = b.where(wide.apply("eq", math.inf), limits.max if posinf is None else posinf, x)
+    x = b.where(wide.apply("eq", -math.inf), limits.min if neginf is None else neginf, x)
+    return b.where(isnan(b, wide), nan or 0, x)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import torch
 
 from lowering.ir import (
@@ -28,21 +25,16 @@ from lowering.ir import (
     Tensor,
     TopK,
     Value,
+    volume,
     walk,
 )
-from lowering.ir.dtypes import NAMES, Number, extremes
+from lowering.ir.dtypes import NAMES, Number, held_by
 from lowering.refusal import Refusal
 from lowering.rules.operand import Operand
 from lowering.sizes import Size, Sizes
 
 Position = tuple[Index, ...]
 MOST_DIMENSIONS = 16
-_ROUNDINGS = {  # the steps that torch takes from a Python float
-    torch.float64: (),
-    torch.float32: (np.float32,),
-    torch.float16: (np.float32, np.float16),
-    torch.bfloat16: (np.float32, ml_dtypes.bfloat16),
-}
 
 
 @dataclass(frozen=True)
@@ -104,6 +96,11 @@ class Builder:
     def iota(self, length: Size, trailing_dims: int = 0) -> Operand:
         return self.define((length, *[1] * trailing_dims), lambda position: Iota(position[0]))
 
+    def places(self, length: Size, trailing_dims: int = 0) -> Operand:
+        """An iota to compare with, in int32 if that holds it: int64 takes twice the lanes."""
+        fits = self.sizes.at_most(length, torch.iinfo(torch.int32).max)
+        return self.iota(length, trailing_dims).to(torch.int32 if fits else torch.int64)
+
     def cast(self, x: Operand | Number | Size, dtype: torch.dtype) -> Operand:
         if not isinstance(x, Operand):
             return self.scalar(x, dtype)
@@ -121,15 +118,22 @@ class Builder:
     def where(self, condition: Operand, chosen: Any, otherwise: Any) -> Operand:
         return self.map("where", condition, chosen, otherwise)
 
-    def in_range(self, index: Operand, size: Size) -> Operand:
-        """A user's indices, as int64, checked when the kernel runs."""
+    def is_below(self, index: Operand, size: Size) -> bool:
+        """Whether the indices are known to lie in [0, size), as a topk's and an arange's do."""
         found = index.tensor
         while isinstance(found.body, Read):
             found = found.body.tensor
-        if isinstance(found.body, Positions):
-            candidates = math.prod(axis.size for axis in found.body.topk.over)
-            if self.sizes.at_most(candidates, size):
-                return index
+        match found.body:
+            case Positions(topk):
+                return self.sizes.at_most(volume(topk.over), size)
+            case Iota(position) if (digits := position.digits()) is not None:
+                return self.sizes.at_most(volume(digits), size)
+        return False
+
+    def in_range(self, index: Operand, size: Size) -> Operand:
+        """A user's indices, as int64, checked when the kernel runs."""
+        if self.is_below(index, size):
+            return index
         index = index.to(torch.int64)
         return self.define(index.shape, lambda position: InRange(self.at(index, position), size))
 
@@ -156,6 +160,11 @@ class Builder:
         found = TopK((axes[dim],), element, None if k == 1 else rank, largest, nan_first)
         kept = replaced(axes, dim, rank)
         return self._tensor(kept, found).to(x.dtype), self._tensor(kept, Positions(found))
+
+    def values_at(self, positions: Operand) -> Operand:
+        """The values that a topk found, given its positions."""
+        assert positions.tensor.stage
+        return self._tensor(positions.tensor.axes, positions.tensor.stage)
 
     def matmul(self, left: Operand, right: Operand) -> Operand:
         """`[..., m, k] x [..., k, n]`, in the operands' arithmetic type."""
@@ -193,18 +202,3 @@ class Builder:
 def replaced(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
     """The items with that at `dim` replaced by any number of others."""
     return (*items[:dim], *new, *items[dim + 1 :])
-
-
-def held_by(number: Number, dtype: torch.dtype) -> Number:
-    """What a tensor of `dtype` holds for a Python number."""
-    if dtype == torch.bool:
-        return bool(number)
-    if dtype in _ROUNDINGS:
-        rounded: Any = float(number)
-        with np.errstate(over="ignore"):
-            for narrower in _ROUNDINGS[dtype]:
-                rounded = narrower(rounded)
-        return float(rounded)
-    if dtype not in NAMES or not extremes(dtype)[0] <= number <= extremes(dtype)[1]:
-        raise Refusal(f"{dtype} cannot hold {number}")
-    return int(number)

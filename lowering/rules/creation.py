@@ -32,6 +32,9 @@ def constant(value: Any, b: Builder, *_: Any, **options: Any) -> Operand:
 
 
 rule(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)(partial(constant, 0))
+rule(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)(
+    partial(constant, 0)
+)
 rule(aten.ones.default, aten.ones_like.default, aten.new_ones.default)(partial(constant, 1))
 
 

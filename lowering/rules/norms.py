@@ -46,6 +46,15 @@ def _affine(x: Operand, weight: Operand | None, bias: Operand | None) -> Operand
     return x if bias is None else x + bias.to(x.dtype)
 
 
+def _standardised(
+    b: Builder, x: Operand, dims: Sequence[int], eps: float
+) -> tuple[Operand, Operand, Operand]:
+    mean = average(b, x, dims)
+    deviation = x - mean
+    scale = (average(b, deviation * deviation, dims) + eps).apply("rsqrt")
+    return deviation * scale, mean, scale
+
+
 @rule(aten.native_layer_norm.default)
 def layer_norm(
     b: Builder,
@@ -55,11 +64,29 @@ def layer_norm(
     bias: Operand | None,
     eps: float,
 ) -> tuple[Operand, Operand, Operand]:
-    x, dims = floating(x), range(x.ndim - len(normalized_shape), x.ndim)
-    mean = average(b, x, dims)
-    deviation = x - mean
-    scale = (average(b, deviation * deviation, dims) + eps).apply("rsqrt")
-    return _affine(deviation * scale, weight, bias), mean, scale
+    dims = range(x.ndim - len(normalized_shape), x.ndim)
+    standard, mean, scale = _standardised(b, floating(x), dims, eps)
+    return _affine(standard, weight, bias), mean, scale
+
+
+@rule(aten.native_group_norm.default)
+def group_norm(
+    b: Builder,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    batch: Size,
+    channels: Size,
+    points: Size,
+    groups: int,
+    eps: float,
+) -> tuple[Operand, Operand, Operand]:
+    per_channel = (groups, b.sizes.fix(channels) // groups, 1)
+    grouped = b.reshape(floating(x), (batch, *per_channel[:2], points))
+    standard, *statistics = _standardised(b, grouped, (2, 3), eps)
+    result = _affine(standard, *(each and b.reshape(each, per_channel) for each in (weight, bias)))
+    mean, scale = (b.reshape(each, (batch, groups)) for each in statistics)
+    return b.reshape(result, x.shape), mean, scale
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)

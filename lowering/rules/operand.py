@@ -86,3 +86,9 @@ class Operand:
 
     def __and__(self, other: Any) -> Operand:
         return self.apply("and", other)
+
+    def __or__(self, other: Any) -> Operand:
+        return self.apply("or", other)
+
+    def __invert__(self) -> Operand:
+        return self.apply("not")

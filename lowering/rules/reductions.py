@@ -71,6 +71,13 @@ def variance(
     return b.reduce(SUM, deviation * deviation, dims, keepdim) / (count - int(correction))
 
 
+@rule(aten.var_mean.correction)
+def variance_and_mean(
+    b: Builder, x: Operand, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> list[Operand]:
+    return [variance(b, x, dim, correction, keepdim), average(b, floating(x), x.dims(dim), keepdim)]
+
+
 @rule(aten.std.correction)
 def standard_deviation(b: Builder, *args: Any, **options: Any) -> Operand:
     return variance(b, *args, **options).apply("sqrt")

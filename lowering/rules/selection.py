@@ -10,7 +10,6 @@ from lowering.rules.builder import Builder
 from lowering.rules.creation import fill_value
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
-from lowering.rules.views import from_front
 from lowering.sizes import Size
 
 LONGEST_SORT = 128  # beyond this, and for a k-th value beyond this rank, eager's algorithms win
@@ -111,8 +110,20 @@ rule(aten.tril.default)(partial(_triangle, "le"))
 rule(aten.triu.default)(partial(_triangle, "ge"))
 
 
-@rule(aten.select_scatter.default)
-def select_scatter(b: Builder, x: Operand, source: Operand, dim: int, index: Size) -> Operand:
-    dim = x.dim(dim)
-    chosen = b.iota(x.shape[dim], x.ndim - dim - 1).apply("eq", from_front(b, index, x.shape[dim]))
-    return b.where(chosen, b.unsqueeze(source, dim).to(x.dtype), x)
+@rule(aten.eye.default, aten.eye.m)
+def eye(b: Builder, *_: Any, **__: Any) -> Operand:
+    rows, columns = b.result.shape
+    return b.iota(rows, trailing_dims=1).apply("eq", b.iota(columns))
+
+
+@rule(aten.diagonal_scatter.default)
+def diagonal_scatter(
+    b: Builder, x: Operand, source: Operand, offset: Size = 0, first: int = 0, second: int = 1
+) -> Operand:
+    first, second = x.dim(first), x.dim(second)
+    others = [dim for dim in range(x.ndim) if dim not in (first, second)]
+    if offset != 0 or source.shape != tuple(x.shape[dim] for dim in (*others, first)):
+        raise Refusal("only a main diagonal that reaches every row is supported")
+    rows, columns = (b.iota(x.shape[dim], x.ndim - dim - 1) for dim in (first, second))
+    spread = b.view(source, x.shape, lambda p: [p[dim] for dim in (*others, first)])
+    return b.where(rows.apply("eq", columns), spread.to(x.dtype), x)

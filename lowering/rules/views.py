@@ -6,10 +6,10 @@ from typing import Any
 
 from lowering.ir import Index
 from lowering.refusal import Refusal
-from lowering.rules.builder import Builder, replaced
+from lowering.rules.builder import Builder, Position, replaced
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
-from lowering.sizes import Size, normal
+from lowering.sizes import Size, ceil_div, normal
 
 
 @rule(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default)
@@ -36,6 +36,19 @@ def transpose(b: Builder, x: Operand, first: int = 0, second: int = -1) -> Opera
 
 def from_front(b: Builder, position: Size, length: Size) -> Size:
     return position if b.sizes.at_most(0, position) else normal(position + length)
+
+
+def slice_bounds(b: Builder, length: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
+    """Where a Python slice starts, and how many elements it has."""
+
+    def clamped(position: Size) -> Size:
+        position = from_front(b, position, length)
+        if not b.sizes.at_most(0, position):
+            return 0
+        return position if b.sizes.at_most(position, length) else length
+
+    start, end = clamped(start or 0), length if end is None else clamped(end)
+    return start, ceil_div(normal(end - start), step)
 
 
 @rule(aten.slice.Tensor)
@@ -85,6 +98,18 @@ def unfold(b: Builder, x: Operand, dim: int, size: Size, step: Size) -> Operand:
         return reshape(b, x)
     dim = x.dim(dim)
     return b.view(x, b.result.shape, lambda p: replaced(p[:-1], dim, p[dim] * step + p[-1]))
+
+
+@rule(aten.diagonal.default)
+def diagonal(b: Builder, x: Operand, offset: Size = 0, first: int = 0, second: int = 1) -> Operand:
+    shifts = (0, offset) if b.sizes.at_most(0, offset) else (-offset, 0)
+    along = dict(zip((x.dim(first), x.dim(second)), shifts))
+
+    def source(position: Position) -> list[Index]:
+        others = iter(position)
+        return [position[-1] + along[d] if d in along else next(others) for d in range(x.ndim)]
+
+    return b.view(x, b.result.shape, source)
 
 
 @rule(aten.flip.default)

@@ -1,0 +1,53 @@
+"""Compiles a function of tensors without Dynamo or AOTAutograd, which cost most of a small test."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from accel_backend.decompositions import decompositions
+from accel_backend.host import host_function
+from accel_backend.options import Options
+from accel_backend.plan import Plan, make_plan
+from accel_backend.runtime import Runtimes
+from accel_backend.symbols import SizeArguments, Symbols
+from tests.harness import running_on
+
+
+def capture(fn, tensors, dynamic=False):
+    """The ATen graph of a function that returns a list of tensors."""
+    mode = "symbolic" if dynamic else "fake"
+    return make_fx(lambda *args: fn(*args), decompositions(), mode)(*tensors)
+
+
+@dataclass
+class Planned:
+    module: torch.fx.GraphModule
+    plan: Plan
+    sizes: SizeArguments
+
+    def __call__(self, *tensors):
+        """The results, or None if these sizes need a plan of their own."""
+        symbols = self.plan.symbols.binder()(self.sizes.read(tensors))
+        if symbols is None:
+            return None
+        launches = self.plan.launches
+        loaded = launches[0].runtime.load([each.program for each in launches]) if launches else []
+        host = host_function(self.module, self.plan, dict(zip(launches, loaded)), True)
+        return list(host(list(tensors), *symbols))
+
+    @property
+    def fallbacks(self):
+        return {str(node.target): reason for node, reason in self.plan.eager_operators()}
+
+    def __str__(self):
+        sources = (launch.program.source for launch in self.plan.launches)
+        return "\n".join([self.module.code, *sources, f"in eager: {self.fallbacks}"])
+
+
+def planned(module, tensors, target):
+    sizes = SizeArguments(module.graph)
+    with running_on(target) as options:
+        symbols = Symbols(sizes, sizes.read(tensors))
+        plan = make_plan(module.graph, symbols, Runtimes(Options.parse(options)))
+    return Planned(module, plan, sizes)
