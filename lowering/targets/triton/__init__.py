@@ -1,0 +1,51 @@
+"""The Triton target, for NVIDIA and AMD GPUs."""
+
+from lowering.ir import Kernel, Map, Value, volume
+from lowering.passes.legality import FusionLimits
+from lowering.refusal import Refusal
+from lowering.schedules import Schedule
+from lowering.sizes import Sizes
+from lowering.targets.base import Target
+from lowering.targets.triton.emit import emit
+from lowering.targets.triton.expressions import SPELLINGS
+from lowering.targets.triton.products import on_tensor_cores
+from lowering.targets.triton.schedule import Gpu, TritonSchedule
+from lowering.targets.triton.tiling import schedule_kernel
+
+LARGE_PRODUCT = 1 << 28  # multiply-adds, beyond which a better inner loop outweighs a launch
+DEEP_PRODUCT = 256  # beyond this depth, writing the result twice costs little beside computing it
+
+
+class TritonTarget(Target):
+    name = "triton"
+    # Few rows are no obstacle where a row can be split.
+    limits = FusionLimits(on_chip=1024, enough_rows=1, small_work=1 << 16)
+
+    def __init__(self, gpu: Gpu, device: str = "cuda", autotune: bool = False) -> None:
+        self.gpu = gpu
+        self.device = device  # for the outputs of a kernel that has no inputs to follow
+        self.autotune = autotune
+
+    def check(self, value: Value) -> None:
+        if isinstance(value, Map) and value.op not in SPELLINGS:
+            raise Refusal(f"Triton has no {value.op}")
+
+    def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
+        return [*schedule_kernel(kernel, sizes, self.gpu, self.autotune)]
+
+    def emit(self, schedule: Schedule, name: str) -> str:
+        assert isinstance(schedule, TritonSchedule)
+        return emit(schedule, name, self.device)
+
+    def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
+        """A large product stays only on tensor cores, and only with other work to fuse."""
+        dot = kernel.dot
+        assert dot
+        if not dot.dtype.is_floating_point:
+            return False  # the libraries have no product of integers
+        if sizes.at_most(volume((*dot.axes, *dot.over)), LARGE_PRODUCT):
+            return False
+        if not any(isinstance(value, Map) for value in kernel.values):
+            return True
+        is_deep = not sizes.at_most(volume(dot.over), DEEP_PRODUCT)
+        return is_deep and not on_tensor_cores(dot, self.gpu)

@@ -1,0 +1,93 @@
+"""The block sizes of one kernel, while they are being chosen."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from lowering.ir import Axes, Axis, Dot, Gather, Kernel, Load, Store, ordered, volume, without
+from lowering.refusal import Refusal
+from lowering.schedules import Constraint, Grid, Tiling, Vector, phases
+from lowering.sizes import Sizes
+
+LARGEST_BLOCK = 1 << 15
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (max(least, 1) - 1).bit_length()
+
+
+class Blocks(dict[Axis, int]):
+    """Each axis has one of three roles.
+
+    A program holds the `whole` axes at once, since results stay on chip along them. Programs share
+    out the `grid` axes. The `columns` are looped over, unless one block covers them.
+    """
+
+    def __init__(self, kernel: Kernel, sizes: Sizes, spread_stores: bool = False) -> None:
+        super().__init__(dict.fromkeys(kernel.axes, 1))
+        self.kernel = kernel
+        self.sizes = sizes
+        self.phases = phases(kernel)
+        gathered = [a for v in kernel.values if isinstance(v, Gather) for a in v.over]
+        kept = [a for stage in kernel.stages if not isinstance(stage, Dot) for a in stage.axes]
+        self.whole = without(ordered((*kept, *gathered)), kernel.rows)
+        reduced = [axis for stage in kernel.stages for axis in stage.over]
+        unreduced = without(kernel.axes, (*self.whole, *reduced))
+        shared = [a for a in unreduced if all(a in p.axes for p in self.phases[-1:])]
+        # Sharing out an axis that only the last stores have repeats the stages in each program.
+        self.grid = ordered((*kernel.rows, *(shared if spread_stores else ())))
+        self.columns = without(kernel.axes, (*self.whole, *self.grid))
+        for axis in self.whole:
+            self[axis] = max(self.padded(axis), 1 if axis.size == 1 else 2)
+        if self.largest() > LARGEST_BLOCK:
+            raise Refusal("the results that stay on chip would not fit in registers")
+
+    def padded(self, axis: Axis) -> int:
+        return power_of_two(self.sizes.hint(axis.size))
+
+    def volume(self, axes: Iterable[Axis]) -> int:
+        return math.prod(self[axis] for axis in axes)
+
+    def largest(self, along: Axis | None = None) -> int:
+        """The most elements in a block of any pass, or of any pass over this axis."""
+        passes = (p.axes for p in self.phases if along is None or along in p.axes)
+        return max(map(self.volume, passes), default=1)
+
+    def pieces(self, axes: Iterable[Axis]) -> int:
+        return math.prod(-(-self.sizes.hint(axis.size) // self[axis]) for axis in axes)
+
+    @property
+    def programs(self) -> int:
+        return self.pieces(self.grid)
+
+    @property
+    def row_length(self) -> int:
+        """The elements of the longest pass of one row, with their padding."""
+        return max(math.prod(map(self.padded, without(p.axes, self.grid))) for p in self.phases)
+
+    def grow(self, axes: Iterable[Axis], budget: int, most: int = LARGEST_BLOCK) -> None:
+        """Widen the axes in turn, each to at most `most`, while blocks stay within the budget."""
+        for axis in without(axes, self.whole):
+            if axis.name != "part":  # the parts of a split differ in length
+                room = budget // self.largest(axis) * self[axis]
+                self[axis] = max(self[axis], min(self.padded(axis), most, room))
+
+    def by_contiguity(self, axes: Iterable[Axis]) -> Axes:
+        """First the axes along which the most bytes lie side by side, then the innermost."""
+        weights: Counter[Axis] = Counter()
+        for access in self.kernel.values:
+            if isinstance(access, Load | Store):
+                count = self.sizes.hint(volume(access.axes)) * access.dtype.itemsize
+                steps = {a: abs(self.sizes.hint(s)) for a, s in access.index.strides.items()}
+                if steps:
+                    weights[min(steps, key=steps.__getitem__)] += count
+        return tuple(sorted(axes, key=lambda axis: (-weights[axis], -axis.serial)))
+
+    def covers(self, axis: Axis) -> bool:
+        return self.sizes.at_most(axis.size, self[axis])
+
+    def constraints(self) -> tuple[Constraint, ...]:
+        shared = (Grid(axis, self[axis]) for axis in self.grid)
+        whole = [axis for axis in (*self.whole, *self.columns) if self.covers(axis)]
+        looped = (Tiling(axis, self[axis]) for axis in without(self.columns, whole))
+        return (*shared, *looped, *(Vector(axis, self[axis]) for axis in whole))

@@ -1,0 +1,76 @@
+"""What the Triton target decides about a launch, and the GPU that it decides for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+import torch
+
+from lowering.ir import Axes, Axis, TopK
+from lowering.schedules import Grid, Schedule, Tiling
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Gpu:
+    processors: int = 132  # an H100's
+    tf32: bool = False  # whether float32 products may round their operands
+
+
+class Method(Enum):
+    """The ways to run a `TopK`. Each has a template of its name."""
+
+    ARGMAX = "argmax"
+    ROUNDS = "rounds"
+    MERGE = "merge"
+    INSERTION = "insertion"
+    RADIX = "radix"
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Memory that each program has to itself."""
+
+    name: str
+    dtype: torch.dtype
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class TritonSchedule(Schedule):
+    # How much of each axis a block holds. Those above 1 are the block's dimensions, in this order.
+    blocks: dict[Axis, int] = field(default_factory=dict)
+    methods: dict[TopK, Method] = field(default_factory=dict)
+    warps: int = 4
+    stages: int = 1  # tiles of a product that are loaded ahead
+    precision: str = "ieee"
+    wide_offsets: bool = False
+    wide_tags: bool = False
+    hints: tuple[int, ...] = ()  # the values of the kernel's symbols in the call that was planned
+    alternatives: tuple[TritonSchedule, ...] = ()  # for the autotuner to try
+
+    @property
+    def grid_axes(self) -> Axes:
+        return tuple(each.axis for each in self.constraints if isinstance(each, Grid))
+
+    @property
+    def looped_axes(self) -> Axes:
+        return tuple(each.axis for each in self.constraints if isinstance(each, Tiling))
+
+    @property
+    def scratch(self) -> dict[TopK, Scratch]:
+        """Where a radix select collects its keys and tags."""
+        collecting = (topk for topk, method in self.methods.items() if method is Method.RADIX)
+        return {
+            topk: Scratch(f"scratch{number}", key_type(topk), 2 * self.slots(topk))
+            for number, topk in enumerate(collecting)
+        }
+
+    def slots(self, topk: TopK) -> int:
+        return self.blocks[topk.rank] if topk.rank else 1
+
+
+def key_type(topk: TopK) -> torch.dtype:
+    return torch.int32 if topk.dtype.itemsize == 4 else torch.int64

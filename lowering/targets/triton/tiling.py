@@ -1,0 +1,131 @@
+"""From a kernel to its launches: whether to split it, and the settings of each launch."""
+
+from dataclasses import replace
+
+from lowering.ir import Axis, Index, InRange, Kernel, TopK, volume, without
+from lowering.passes.split import can_split, split
+from lowering.refusal import Refusal
+from lowering.sizes import Size, Sizes
+from lowering.targets.triton import products, reductions
+from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks, power_of_two
+from lowering.targets.triton.schedule import Gpu, TritonSchedule
+
+LARGEST_K = 4096
+MOST_PARTS = 1024
+SHORTEST_SPLIT = 1 << 15  # elements of one program; less takes no longer than a second launch
+NARROW = (1 << 31) - (1 << 20)  # the largest int32 offset, with room for a block's padding
+TRIED_SCALES = (0.5, 2.0)
+
+
+def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> list[TritonSchedule]:
+    for stage in kernel.stages:
+        if isinstance(stage, TopK) and not sizes.at_most(stage.k, LARGEST_K):
+            raise Refusal(f"k is at most {LARGEST_K}")
+    cut = _choose_split(kernel, sizes, gpu)
+    kernels = split(kernel, *cut, sizes) if cut else [kernel]
+    schedules = [_schedule(each, sizes, gpu) for each in kernels]
+    return [_with_alternatives(each, sizes, gpu) for each in schedules] if autotune else schedules
+
+
+def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | None:
+    """The axis to cut and the number of parts, if there are too few programs for the GPU."""
+    if not kernel.stages:
+        return None
+    blocks = Blocks(kernel, sizes)
+    _tile(blocks, gpu, may_shrink=False)
+    reduced = {axis for stage in kernel.stages for axis in stage.over}
+    axes = [axis for axis in kernel.axes if axis in reduced and can_split(kernel, axis)]
+    if not axes:
+        return None
+    axis = max(axes, key=lambda axis: sizes.hint(axis.size))
+    stage = max((s for s in kernel.stages if axis in s.over), key=lambda s: len(s.over))
+    length = sizes.hint(volume(stage.over))
+    work = length * blocks.volume(without(stage.axes, blocks.whole))
+    chosen = [topk for topk in reductions.selections(blocks) if axis in topk.over]
+    k = max((reductions.slots(topk, blocks) for topk in chosen), default=1)
+    if kernel.dot and axis in kernel.dot.over:
+        per_processor, shortest = 1, 256
+    elif kernel.dot:
+        per_processor, shortest = 4, max(256, 32 * k)
+    elif any(reductions.wants_radix(topk, blocks) for topk in chosen):
+        per_processor, shortest = 1, 16 * k
+    elif chosen:
+        per_processor, shortest = reductions.BUSY_WARPS, max(2048, 32 * k)
+    else:
+        per_processor, shortest = 4, max(64, 8192 * length // work)
+    wanted = power_of_two(per_processor * gpu.processors // blocks.programs + 1) // 2
+    parts = min(wanted, power_of_two(length // shortest + 1) // 2, MOST_PARTS)
+    is_worth = parts > 1 and work >= (SHORTEST_SPLIT // 4 if chosen else SHORTEST_SPLIT)
+    return (axis, parts) if is_worth else None
+
+
+def _tile(blocks: Blocks, gpu: Gpu, scale: float = 1, may_shrink: bool = True) -> int:
+    if dot := blocks.kernel.dot:
+        return products.tile_product(dot, blocks, gpu, scale, may_shrink)
+    if blocks.kernel.stages:
+        return reductions.tile_reduction(blocks, gpu, scale)
+    return reductions.tile_elementwise(blocks, scale)
+
+
+def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, scale: float = 1) -> TritonSchedule:
+    blocks = Blocks(kernel, sizes, spread_stores=_stores_dominate(kernel, sizes))
+    warps = _tile(blocks, gpu, scale)
+    topks = [stage for stage in kernel.stages if isinstance(stage, TopK)]
+    wide_tags = not all(sizes.at_most(2 * volume(topk.over), NARROW) for topk in topks)
+    methods = {topk: reductions.choose_method(topk, blocks, wide_tags) for topk in topks}
+    if blocks.largest() > LARGEST_BLOCK:
+        raise Refusal("its blocks would not fit in registers")
+    dot = kernel.dot
+    order = products.lane_order(dot, blocks) if dot else _ranks_last(kernel, topks)
+    return TritonSchedule(
+        kernel,
+        blocks.constraints(),
+        blocks={axis: blocks[axis] for axis in order},
+        methods=methods,
+        warps=warps,
+        stages=(3 if products.on_tensor_cores(dot, gpu) else 2) if dot else 1,
+        precision="tf32" if gpu.tf32 else "ieee",
+        wide_offsets=wide_tags
+        or not all(sizes.at_most(n, NARROW) for n in _extents(kernel, sizes)),
+        wide_tags=wide_tags,
+        hints=tuple(map(sizes.hint, kernel.symbols)),
+    )
+
+
+def _with_alternatives(schedule: TritonSchedule, sizes: Sizes, gpu: Gpu) -> TritonSchedule:
+    others = [replace(schedule, warps=w) for w in (schedule.warps // 2, schedule.warps * 2)]
+    for scale in TRIED_SCALES:
+        try:
+            others.append(_schedule(schedule.kernel, sizes, gpu, scale))
+        except Refusal:
+            continue
+    distinct = {(each.warps, *each.blocks.values()): each for each in others if 0 < each.warps < 32}
+    distinct.pop((schedule.warps, *schedule.blocks.values()), None)
+    return replace(schedule, alternatives=tuple(distinct.values()))
+
+
+def _stores_dominate(kernel: Kernel, sizes: Sizes) -> bool:
+    """Whether a row's stages are little work beside its stores, as after a split."""
+    read = max((sizes.hint(volume((*s.axes, *s.over))) for s in kernel.stages), default=0)
+    written = max(sizes.hint(volume(store.axes)) for store in kernel.stores)
+    return written >= max(16 * read, SHORTEST_SPLIT // 4 * sizes.hint(volume(kernel.rows)))
+
+
+def _ranks_last(kernel: Kernel, topks: list[TopK]) -> tuple[Axis, ...]:
+    ranks = [topk.rank for topk in topks if topk.rank]
+    return (*without(kernel.axes, ranks), *dict.fromkeys(ranks))
+
+
+def _extents(kernel: Kernel, sizes: Sizes) -> set[Size]:
+    """Bounds on all that is computed from positions and sizes."""
+
+    def magnitude(size: Size) -> Size:
+        return size if sizes.hint(size) >= 0 else -size
+
+    def extent(index: Index) -> Size:
+        steps = (magnitude(stride) * (axis.size - 1) for axis, stride in index.strides.items())
+        return magnitude(index.constant) + sum(steps) + sum(map(magnitude, index.lookups.values()))
+
+    extents = {extent(index) for value in kernel.values for index in value.indices}
+    extents |= {value.size for value in kernel.values if isinstance(value, InRange)}
+    return extents | {axis.size for axis in kernel.axes}
