@@ -32,6 +32,8 @@ class Eager(torch.overrides.TorchFunctionMode):
         if name in ("topk", "sort", "kthvalue"):
             return getattr(self, name)(*args, **kwargs)
         results = func(*args, **kwargs)
+        if "empty" in name:
+            return results.zero_()
         if self.generator and name not in EXACT_OPERATORS.split():
             for result in results if isinstance(results, tuple | list) else [results]:
                 self.round_otherwise(result, any(word in name for word in SUMMING_OPERATORS))
