@@ -20,60 +20,100 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from accel_backend.errors import BuildError
+
 log = logging.getLogger(__name__)
 
 MOST_BYTES = 1 << 30
-_ENTRY_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.\w+")
+SHELVES = 256  # each has its own lock and its own share of the bytes, so no build lists them all
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}(\.\w+)+")
+_WORKSHOP = "building-"
 
 
 def fetch(ingredients: Iterable[str], suffix: str, build: Callable[[Path], object]) -> Path:
-    """The entry for these ingredients. If there is no sound one, `build` writes it to a path."""
-    key = _digest("\0".join(ingredients).encode())[:32]
-    shelf = folder() / key[:2]
-    shelf.mkdir(mode=0o700, exist_ok=True)
-    with filelock.FileLock(shelf / ".lock"):
-        for entry in shelf.glob(f"{key}-*{suffix}"):
-            with contextlib.suppress(FileNotFoundError):  # another process may be evicting it
-                if entry.stem == _stem(key, entry):
-                    os.utime(entry)
-                    return entry
-                log.info("rebuilding the damaged cache entry %s", entry)
-                entry.unlink()
-        with tempfile.TemporaryDirectory(dir=shelf) as workshop:
-            built = Path(workshop, f"kernel{suffix}")
-            build(built)
-            entry = built.replace(shelf / f"{_stem(key, built)}{suffix}")
-    if key.startswith("0"):  # one build in sixteen: listing the cache costs more than a small build
-        evict(MOST_BYTES, keep=entry)
-    return entry
+    """The entry for these ingredients. If there is no sound one, `build` writes it to a path.
+
+    Others who want the entry wait meanwhile, so `build` must not call `fetch`.
+    """
+    key = _digest("\0".join(ingredients).encode(errors="surrogateescape"))[:32]
+    try:
+        shelf = folder() / f"{int(key, 16) % SHELVES:02x}"
+        shelf.mkdir(mode=0o700, exist_ok=True)
+        with _lock(shelf):
+            return _find(shelf, key, suffix) or _add(shelf, key, suffix, build)
+    except OSError as error:  # such as a full disk
+        raise BuildError(f"the kernel cache failed: {error.strerror}\n{error}") from error
 
 
 def folder() -> Path:
     wanted = os.environ.get("ACCEL_CACHE_DIR") or platformdirs.user_cache_dir("accel")
-    return _usable(Path(wanted).expanduser().absolute() / "kernels")
+    return _usable(Path(os.path.expanduser(wanted)).absolute() / "kernels")
 
 
 def entries() -> dict[Path, os.stat_result]:
+    return {entry: status for shelf in _shelves() for entry, status in _entries(shelf).items()}
+
+
+def clear() -> None:
+    for shelf in _shelves():
+        with _lock(shelf):
+            _make_room(shelf, most_bytes=-1)
+
+
+def _shelves() -> list[Path]:
+    return [shelf for shelf in folder().glob("[0-9a-f][0-9a-f]") if shelf.is_dir()]
+
+
+def _lock(shelf: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(shelf / ".lock")
+
+
+def _entries(shelf: Path) -> dict[Path, os.stat_result]:
     found = {}
-    for entry in folder().glob("??/*"):
-        with contextlib.suppress(FileNotFoundError):
+    for entry in shelf.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another process may be evicting it
             if _ENTRY_NAME.fullmatch(entry.name):
                 found[entry] = entry.stat()
     return found
 
 
-def evict(most_bytes: int, keep: Path | None = None) -> None:
-    """Remove the entries used longest ago, until the rest fit."""
+def _find(shelf: Path, key: str, suffix: str) -> Path | None:
+    for entry in shelf.glob(f"{key}-*{suffix}"):
+        with contextlib.suppress(OSError):
+            if entry.name == _stem(key, entry) + suffix:
+                os.utime(entry)
+                log.debug("found %s", entry)
+                return entry
+        log.info("rebuilding the damaged cache entry %s", entry)
+        entry.unlink(missing_ok=True)
+    return None
+
+
+def _add(shelf: Path, key: str, suffix: str, build: Callable[[Path], object]) -> Path:
+    with tempfile.TemporaryDirectory(prefix=_WORKSHOP, dir=shelf) as workshop:
+        built = Path(workshop, f"kernel{suffix}")
+        build(built)
+        entry = built.replace(shelf / f"{_stem(key, built)}{suffix}")
+    log.debug("built %s", entry)
+    _make_room(shelf, MOST_BYTES // SHELVES, keep=entry)
+    return entry
+
+
+def _make_room(shelf: Path, most_bytes: int, keep: Path | None = None) -> None:
+    """Remove the entries used longest ago until the rest fit, and what killed builds left."""
     total = 0
-    for entry, status in sorted(entries().items(), key=lambda item: -item[1].st_mtime):
+    for entry, status in sorted(_entries(shelf).items(), key=lambda item: -item[1].st_mtime_ns):
         total += status.st_size
         if total > most_bytes and entry != keep:
             entry.unlink(missing_ok=True)
+    for workshop in shelf.glob(f"{_WORKSHOP}*"):
+        shutil.rmtree(workshop, ignore_errors=True)
 
 
 def _usable(path: Path) -> Path:
     try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for each in (path.parent, path):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = path.stat()
         if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise PermissionError("other users could have written to it")

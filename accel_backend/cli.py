@@ -86,7 +86,7 @@ def _cache(arguments: argparse.Namespace) -> int:
         f"{len(entries)} entries, {sum(each.st_size for each in entries.values()) / 2**20:.1f} MiB"
     )
     if arguments.action == "clear":
-        cache.evict(most_bytes=-1)
+        cache.clear()
         print(f"{cache.folder()}: removed {held}")
     else:
         print(f"{cache.folder()}: {held} of at most {cache.MOST_BYTES >> 20} MiB")
