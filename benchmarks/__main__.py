@@ -1,0 +1,124 @@
+"""Check, and then time, accel beside eager, Inductor, FAISS and the machine's roofline."""
+
+import argparse
+import gc
+import json
+import os
+import platform
+import re
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from benchmarks import end_to_end, kernels, plots, roofline, startup, tables
+from benchmarks.contest import Entry, Record, Settings
+
+PARTS = {
+    "workloads": kernels.workloads,
+    "sweep": kernels.sweep,
+    "scaling": kernels.scaling,
+    "overhead": startup.overhead,
+    "startup": startup.startup,
+    "models": end_to_end.models,
+    "generation": end_to_end.generation,
+    "training": end_to_end.training,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_intermixed_args(argv)
+    try:
+        entries = choose(args.names)
+    except KeyError as error:
+        parser.error(f"unknown name {error}; the parts are {', '.join(PARTS)}; see --list")
+    if args.list:
+        print(*(f"{part}/{entry.name}" for part, entry in entries), sep="\n")
+        return 0
+    if not 0 < args.scale <= 1 or args.rounds < 1:
+        parser.error("--scale is above 0 and at most 1, and --rounds is at least 1")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    args.out.mkdir(parents=True, exist_ok=True)
+    settings = Settings(args.device, args.scale, args.rounds, not args.no_inductor)
+    with tempfile.TemporaryDirectory() as caches:  # empty, so that first calls really compile
+        os.environ |= startup.caches_in(caches)
+        results = run(entries, settings, args.out / "results.json")
+    report = tables.markdown(results)
+    (args.out / "results.md").write_text(report, encoding="utf-8")
+    plots.save(results, args.out)
+    print(f"{report}\nJSON, this table and the plots are in {args.out}")
+    return any("error" in record for part in results["parts"].values() for record in part.values())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    names = "parts, entries or series to run, as in: models, sampling, sweep/dtype (default: all)"
+    parser.add_argument("names", nargs="*", help=names)
+    parser.add_argument("--list", action="store_true", help="print the chosen entries and stop")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("results"), metavar="FOLDER")
+    parser.add_argument("--rounds", type=int, default=Settings.rounds)
+    parser.add_argument("--scale", type=float, default=1.0, help="below 1: a trial on small inputs")
+    parser.add_argument("--no-inductor", action="store_true", help="spare its compile time")
+    return parser
+
+
+def choose(names: Sequence[str]) -> list[tuple[str, Entry]]:
+    """A name picks each entry whose `part/name` has it, whole, between slashes."""
+    paths = {f"/{part}/{e.name}/": (part, e) for part, entries in PARTS.items() for e in entries()}
+    for name in names:
+        if not any(f"/{name}/" in path for path in paths):
+            raise KeyError(name)
+    return [e for path, e in paths.items() if not names or any(f"/{n}/" in path for n in names)]
+
+
+def run(entries: Sequence[tuple[str, Entry]], settings: Settings, path: Path) -> dict[str, Any]:
+    results: dict[str, Any] = {"setup": _setup(settings), "parts": {}}
+    with tqdm(entries, desc="starting the compilers", unit="entry") as progress:
+        # What a compiler does once in a process is the part `startup`, and no entry's cost.
+        for call in settings.calls(lambda x: x.exp().amax(0), [torch.ones(3, 3)]).values():
+            call()
+        for part, entry in progress:
+            progress.set_description(f"{part}/{entry.name}")
+            record = results["parts"].setdefault(part, {})[entry.name] = _measure(entry, settings)
+            if "error" in record:
+                progress.write(f"{part}/{entry.name} failed: {record['error']}")
+            path.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def _measure(entry: Entry, settings: Settings) -> Record:
+    torch.compiler.reset()
+    gc.collect()
+    torch.manual_seed(0)
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "accel is running this graph in eager")
+            return entry.measure(settings)
+    except Exception as error:  # one failure should not cost the rest of the run
+        return {"error": f"{type(error).__name__}: {error}".partition("\n")[0]}
+
+
+def _setup(settings: Settings) -> dict[str, Any]:
+    if settings.device == "cuda":
+        device: dict[str, Any] = {"device": torch.cuda.get_device_name()}
+    else:
+        device = {"device": _processor(), "threads": torch.get_num_threads()}
+    peak = round(roofline.peak_flops(settings.device) / 1e9)
+    return device | {"peak GFLOP/s": peak, "torch": torch.__version__, "scale": settings.scale}
+
+
+def _processor() -> str:
+    facts = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else []
+    return f"{(names or [platform.machine()])[0]} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
