@@ -1,0 +1,141 @@
+"""Rough costs in cycles, by which a nest picks the axis in its lanes and a topk its method."""
+
+import enum
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from lowering.ir import OPS, Axes, Axis, Map, Stage, Value, without
+from lowering.sizes import Size, Sizes, is_static
+from lowering.targets.cpu.expressions import needed
+from lowering.targets.cpu.nests import Nest
+from lowering.targets.cpu.places import Place, Tile
+
+TYPICAL = 256  # the least that a dynamic size is planned for, since one kernel serves all sizes
+MOST_TRANSPOSED = 1 << 14  # elements per row
+MOST_RANKS_IN_REGISTERS = 16
+TRANSPOSITION = 4  # per vector
+FOLD = 12  # of the lanes of one vector
+
+
+class Method(enum.Enum):
+    """How a topk is found. `select.h` describes each."""
+
+    BEST = "the best so far in each lane"
+    NETWORK = "an insertion network, with a row in each lane"
+    ROW = "a bar from the bests of groups, then a sort of what passes"
+    POOL = "a pool of candidates behind a rising bar"
+
+
+class Costs:
+    def __init__(self, lanes: int, sizes: Sizes, rows: Axes) -> None:
+        self.lanes = lanes
+        self._sizes = sizes
+        self._rows = rows
+
+    def estimate(self, size: Size) -> int:
+        return int(size) if is_static(size) else max(self._sizes.hint(size), TYPICAL)
+
+    def volume(self, axes: Iterable[Axis], tile: Tile | None = None) -> int:
+        return math.prod(self.estimate(tile.extent(a) if tile else a.size) for a in axes)
+
+    def vectors(self, axes: Axes, tile: Tile, lane: Axis | None) -> int:
+        along = -(-self.volume([lane], tile) // self.lanes) if lane in axes else 1
+        return along * self.volume((axis for axis in axes if axis is not lane), tile)
+
+    def transposes(self, place: Place, tile: Tile, lane: Axis | None) -> bool:
+        """Whether to turn the tile round in scratch memory, rather than gather each vector."""
+        unit = place.unit_axis(tile)
+        if lane is None or unit is None or place.index.lookups:
+            return False
+        sides = (self.volume([unit], tile), self.volume([lane], tile))
+        return (
+            place.index.stride(lane) not in (0, 1)
+            and min(sides) * 2 >= self.lanes
+            and self.volume(without(place.index.axes, self._rows), tile) <= MOST_TRANSPOSED
+        )
+
+    def sweep(
+        self,
+        nest: Nest,
+        roots: Sequence[Value],
+        written: Iterable[Place],
+        places: Mapping[Value, Place],
+        tile: Tile,
+        lanes: Iterable[Axis],
+    ) -> dict[Axis | None, float]:
+        """The cost of computing the roots and writing them, with each of the axes in the lanes."""
+        values, written = needed(roots, places), list(written)
+        read = [places[value] for value in values if value in places]
+        work = sum(_work(value) for value in values if value not in places)
+        candidates: list[Axis | None] = [axis for axis in lanes if tile.extent(axis) != 1]
+        costs: dict[Axis | None, float] = {}
+        for lane in reversed(candidates or [None]):  # the innermost wins a tie
+            vectors = self.vectors(nest.axes, tile, lane)
+            costs[lane] = vectors * (work + sum(self._access(p, tile, lane) for p in written))
+            for place in read:
+                if lane and self.transposes(place, tile, lane):
+                    squares = (
+                        self.vectors(place.index.axes, tile, a)
+                        for a in (lane, place.unit_axis(tile))
+                    )
+                    costs[lane] += vectors + TRANSPOSITION * max(squares)
+                else:
+                    costs[lane] += vectors * self._access(place, tile, lane)
+            if lane in nest.over:
+                costs[lane] += FOLD * len(nest.stages) * self.volume(nest.kept, tile)
+        return costs
+
+    def choose(
+        self, nest: Nest, places: Mapping[Value, Place], tile: Tile, is_streamed: bool = False
+    ) -> tuple[Axis | None, Method | None]:
+        written = [places[store] for store in nest.stores]
+        sweeps = self.sweep(nest, nest.roots, written, places, tile, nest.axes)
+        topk = nest.topk
+        if topk is None or topk.k == 1:
+            return min(sweeps, key=sweeps.__getitem__), Method.BEST if topk else None
+        methods = [Method.POOL, *([] if is_streamed else [Method.ROW, Method.NETWORK])]
+        options = {
+            (lane, method): cost + self._selecting(nest, tile, lane, method)
+            for lane, cost in (sweeps | {None: 2 * self.lanes * max(sweeps.values())}).items()
+            for method in methods
+        }
+        return min(options, key=options.__getitem__)
+
+    def per_row(self, method: Method, length: int, k: int) -> float:
+        if method is Method.NETWORK:
+            return 1.5 * length * (k + 1) / self.lanes
+        if method is Method.ROW:
+            spills = length > 1 << 16  # so the second reading comes from further away
+            return 200 + (20 + 160 / self.lanes) * k + (8 if spills else 3) * length / self.lanes
+        return 300 + 40 * k * (1 + math.log(max(length / k, 1))) + length / self.lanes
+
+    def _selecting(self, nest: Nest, tile: Tile, lane: Axis | None, method: Method) -> float:
+        assert nest.topk
+        k, rows = nest.topk.k, self.volume(nest.kept, tile)
+        is_along_row = lane is None or lane is nest.over[-1]
+        if method is Method.NETWORK:
+            if lane not in nest.kept or not is_static(k) or k > MOST_RANKS_IN_REGISTERS:
+                return math.inf
+            rows = self.vectors(nest.kept, tile, lane) * self.lanes
+        elif not (is_along_row or (method is Method.POOL and lane in nest.kept)):
+            return math.inf
+        share = self.volume(nest.over, tile) / self.volume(nest.over)
+        return rows * share * self.per_row(method, self.volume(nest.over), self.estimate(k))
+
+    def _access(self, place: Place, tile: Tile, lane: Axis | None) -> float:
+        if lane is None or lane not in place.index.axes:
+            return 0.5
+        is_gathered = any(lane in lookup.axes for lookup in place.index.lookups)
+        stride = place.index.stride(lane)
+        if stride == 1 and not is_gathered:
+            return 1
+        is_far = abs(self.estimate(stride)) > 64  # each lane then has a cache line of its own
+        return (3 if is_far else 1.5) * min(self.lanes, self.volume([lane], tile))
+
+
+def is_costly(value: Value) -> bool:
+    return isinstance(value, Map) and OPS[value.op].costly
+
+
+def _work(value: Value) -> float:
+    return 6 if is_costly(value) else 1 if isinstance(value, Stage) else 0.5

@@ -1,0 +1,167 @@
+// Elementwise functions. A lane's result never depends on its neighbours, so a value that a kernel
+// computes twice compares equal. The polynomials are minimax fits, within a few units in the last
+// place.
+#pragma once
+#include "vector.h"
+
+#define BY_LANE(name, T, function)                                                                \
+    INLINE v##T name##_##T(v##T x) {                                                              \
+        for (int i = 0; i < LANES; i++) x[i] = function(x[i]);                                    \
+        return x;                                                                                 \
+    }
+#define UNARY_INSTRUCTION(name, text)                                                             \
+    INLINE vf32 name##_f32(vf32 x) {                                                              \
+        __asm__(text " %0, %0" : "+v"(x));                                                        \
+        return x;                                                                                 \
+    }
+#if AVX512
+#define ROUNDING "vrndscaleps"
+#else
+#define ROUNDING "vroundps"
+#endif
+
+#if AVX
+UNARY_INSTRUCTION(round, ROUNDING " $8,")
+UNARY_INSTRUCTION(floor, ROUNDING " $9,")
+UNARY_INSTRUCTION(ceil, ROUNDING " $10,")
+UNARY_INSTRUCTION(trunc, ROUNDING " $11,")
+UNARY_INSTRUCTION(sqrt, "vsqrtps")
+#else
+BY_LANE(round, f32, __builtin_rintf)
+BY_LANE(floor, f32, __builtin_floorf)
+BY_LANE(ceil, f32, __builtin_ceilf)
+BY_LANE(trunc, f32, __builtin_truncf)
+BY_LANE(sqrt, f32, __builtin_sqrtf)
+#endif
+BY_LANE(round, f64, __builtin_rint)
+BY_LANE(floor, f64, __builtin_floor)
+BY_LANE(ceil, f64, __builtin_ceil)
+BY_LANE(trunc, f64, __builtin_trunc)
+BY_LANE(sqrt, f64, __builtin_sqrt)
+BY_LANE(log, f64, __builtin_log)
+BY_LANE(tanh, f64, __builtin_tanh)
+BY_LANE(erf, f64, __builtin_erf)
+BY_LANE(sin, f64, __builtin_sin)
+BY_LANE(cos, f64, __builtin_cos)
+
+// Division rounds towards minus infinity, as in Python. The divisor is positive.
+#define DEFINE_INTEGER(T)                                                                         \
+    INLINE v##T abs_##T(v##T x) { return larger_##T(x, -x); }                                     \
+    INLINE v##T maximum_##T(v##T a, v##T b) { return larger_##T(a, b); }                          \
+    INLINE v##T minimum_##T(v##T a, v##T b) { return smaller_##T(a, b); }                         \
+    INLINE v##T floordiv_##T(v##T a, v##T b) {                                                    \
+        v##T negative = a >> (8 * sizeof(T) - 1);                                                 \
+        return (a ^ negative) / b ^ negative;                                                     \
+    }                                                                                             \
+    INLINE v##T mod_##T(v##T a, v##T b) { return a - floordiv_##T(a, b) * b; }
+DEFINE_INTEGER(i32)
+DEFINE_INTEGER(i64)
+
+#define DEFINE_FLOAT(T, BITS, MAGNITUDE)                                                          \
+    INLINE v##T abs_##T(v##T x) { return (v##T)((BITS)x & MAGNITUDE); }                           \
+    INLINE v##T copysign_##T(v##T x, v##T sign) {                                                 \
+        return (v##T)((BITS)x & MAGNITUDE | (BITS)sign & ~MAGNITUDE);                             \
+    }                                                                                             \
+    INLINE v##T maximum_##T(v##T a, v##T b) { return blend_##T(b != b, b, larger_##T(b, a)); }    \
+    INLINE v##T minimum_##T(v##T a, v##T b) { return blend_##T(b != b, b, smaller_##T(b, a)); }   \
+    INLINE v##T clamp_##T(v##T x, T low, T high) {                                                \
+        return smaller_##T(splat_##T(high), larger_##T(splat_##T(low), x));                       \
+    }                                                                                             \
+    INLINE v##T rsqrt_##T(v##T x) { return 1 / sqrt_##T(x); }                                     \
+    INLINE v##T horner_##T(v##T x, const T *coefficients, int count) {                            \
+        v##T sum = splat_##T(coefficients[0]);                                                    \
+        UNROLLED for (int i = 1; i < count; i++)                                                  \
+            sum = fma_##T(sum, x, splat_##T(coefficients[i]));                                    \
+        return sum;                                                                               \
+    }
+DEFINE_FLOAT(f32, vi32, INT32_MAX)
+DEFINE_FLOAT(f64, vi64, INT64_MAX)
+
+// The coefficients start with that of the highest power.
+#define polynomial(T, x, ...)                                                                     \
+    horner_##T(x, (const T[]){__VA_ARGS__}, sizeof((const T[]){__VA_ARGS__}) / sizeof(T))
+
+// exp(x) = 2^n exp(r). The power is applied in two steps, so that results may be subnormal.
+INLINE vf32 exp_f32(vf32 x) {
+    x = clamp_f32(x, -104, 89);
+    const vf32 shifter = splat_f32(0x1.8p23f);  // adding it leaves a whole number in the low bits
+    vf32 shifted = fma_f32(x, splat_f32(1.44269504f), shifter), n = shifted - shifter;
+    vf32 r = fma_f32(n, splat_f32(2.12194440e-4f), fma_f32(n, splat_f32(-0.693359375f), x));
+    vf32 y = polynomial(
+        f32, r, 0.0013814558f, 0.00836873613f, 0.041668389f, 0.166665211f, 0.49999994f, 1, 1);
+#if AVX512
+    __asm__("vscalefps %1, %0, %0" : "+v"(y) : "v"(n));
+    return y;
+#else
+    vi32 power = (vi32)shifted - (vi32)shifter, half = power >> 1;
+    return y * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
+#endif
+}
+
+INLINE vf64 exp_f64(vf64 x) {
+    x = clamp_f64(x, -746, 710);
+    const vf64 shifter = splat_f64(0x1.8p52);
+    vf64 shifted = fma_f64(x, splat_f64(1.4426950408889634), shifter), n = shifted - shifter;
+    vf64 r = fma_f64(n, splat_f64(-0x1.62e42fee00000p-1), x);
+    r = fma_f64(n, splat_f64(-0x1.a39ef35793c76p-33), r);
+    vf64 y = polynomial(
+        f64, r, 1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880,
+        1. / 40320, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1, 1);
+    vi64 power = (vi64)shifted - (vi64)shifter, half = power >> 1;
+    return y * (vf64)((half + 1023) << 52) * (vf64)((power - half + 1023) << 52);
+}
+
+INLINE vf32 sigmoid_f32(vf32 x) { return 1 / (1 + exp_f32(-x)); }
+INLINE vf64 sigmoid_f64(vf64 x) { return 1 / (1 + exp_f64(-x)); }
+
+// x = 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.
+INLINE vf32 log_f32(vf32 x) {
+    const f32 infinity = __builtin_inff();
+    vbool subnormal = x < 0x1p-126f;
+    vi32 raw = (vi32)where_f32(subnormal, x * 0x1p23f, x), power = (raw - 0x3f3504f3) >> 23;
+    vf32 f = (vf32)(raw - (power << 23)) - 1, n = convert(power - (subnormal & 23), vf32);
+    vf32 tail = polynomial(
+        f32, f, -0.0763442963f, 0.127615497f, -0.131601945f, 0.142017618f, -0.166233569f,
+        0.200012267f, -0.250008225f, 0.333333313f, -0.5f);
+    vf32 y = fma_f32(n, splat_f32(0.693147181f), fma_f32(f * f, tail, f));
+    y = where_f32(x < infinity, y, x);
+    return where_f32(x < 0, splat_f32(__builtin_nanf("")), where_f32(x == 0, splat_f32(-infinity), y));
+}
+
+INLINE vf32 tanh_f32(vf32 x) {
+    vf32 a = abs_f32(x), s = x * x;
+    vf32 tail = polynomial(
+        f32, s, -0.00571703678f, 0.0206505787f, -0.0537434965f, 0.133314908f, -0.333332837f);
+    vf32 far = 1 - 2 / (exp_f32(a + a) + 1);
+    return copysign_f32(where_f32(a < 0.625f, fma_f32(a * s, tail, a), far), x);
+}
+
+INLINE vf32 erf_f32(vf32 x) {
+    vf32 a = smaller_f32(splat_f32(4), abs_f32(x));
+    vf32 near = polynomial(
+        f32, a * a, 7.8891193e-05f, -0.000802084105f, 0.00518953521f, -0.0268544443f, 0.112836003f,
+        -0.37612626f, 0.128379166f);
+    vf32 log_erfc = polynomial(
+        f32, a, 0.0001855749f, -0.00293961563f, 0.0218053516f, -0.103037432f, -0.638225615f,
+        -1.12704003f, -0.000353708921f);
+    return copysign_f32(where_f32(a < 1, fma_f32(a, near, a), 1 - exp_f32(log_erfc)), x);
+}
+
+// sin(x + pi * turn), for a turn of 0 or 1/2. The argument is reduced in double precision.
+INLINE vf32 sine(vf32 x, f32 turn, f32 (*exact)(f32)) {
+    vf32 n = round_f32(x * 0.318309886f + turn);
+    vf64 turns = convert(n - turn, vf64);
+    vf64 reduced = convert(x, vf64) - turns * 0x1.921fb54p1 - turns * 0x1.10b4611a62633p-29;
+    vf32 r = convert(reduced, vf32), s = r * r;
+    vf32 y = r * polynomial(
+        f32, s, -2.39073596e-08f, 2.75265188e-06f, -0.000198408918f, 0.00833333097f,
+        -0.166666672f, 1);
+    y = (vf32)((vi32)y ^ convert(n, vi32) << 31);
+    for (unsigned huge = bits(abs_f32(x) > 0x1p18f); huge; huge &= huge - 1)
+        y[__builtin_ctz(huge)] = exact(x[__builtin_ctz(huge)]);
+    return where_f32((x == 0) & -(turn == 0), x, y);
+}
+
+f32 sinf(f32), cosf(f32);
+INLINE vf32 sin_f32(vf32 x) { return sine(x, 0, sinf); }
+INLINE vf32 cos_f32(vf32 x) { return sine(x, 0.5f, cosf); }

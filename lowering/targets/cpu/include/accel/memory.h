@@ -1,0 +1,183 @@
+// Loads and stores for each element type, and the conversions between memory and vectors.
+#pragma once
+#include "vector.h"
+
+#if AVX
+#define DEFINE_EXTEND(T, V, text)                                                                 \
+    INLINE vi32 widen_##T(V narrow) {                                                             \
+        vi32 wide;                                                                                \
+        __asm__(text " %1, %0" : "=v"(wide) : "v"(narrow));                                       \
+        return wide;                                                                              \
+    }
+#else
+#define DEFINE_EXTEND(T, V, text) INLINE vi32 widen_##T(V narrow) { return convert(narrow, vi32); }
+#endif
+DEFINE_EXTEND(u8, vu8, "vpmovzxbd")
+DEFINE_EXTEND(i8, vi8, "vpmovsxbd")
+DEFINE_EXTEND(u16, vu16, "vpmovzxwd")
+DEFINE_EXTEND(i16, vi16, "vpmovsxwd")
+
+INLINE vi16 narrow_i16(vi32 v) { return convert(v, vi16); }
+INLINE vi8 narrow_i8(vi32 v) { return convert(narrow_i16(v), vi8); }
+INLINE vu8 narrow_u8(vi32 v) { return (vu8)narrow_i8(v); }
+INLINE vi32 round_to_i16(vi32 v) { return v << 16 >> 16; }
+INLINE vi32 round_to_i8(vi32 v) { return v << 24 >> 24; }
+INLINE vi32 round_to_u8(vi32 v) { return v & 0xff; }
+
+INLINE vbool widen_flag(vu8 v) { return widen_u8(v) != 0; }
+INLINE vu8 narrow_flag(vbool v) { return narrow_u8(v & 1); }
+
+INLINE vf32 round_to_bf16(vf32 v) {
+    vu32 raw = (vu32)v;
+    vu32 nearest = (raw + 0x7fff + (raw >> 16 & 1)) & 0xffff0000;
+    return where_f32(v != v, splat_f32(__builtin_nanf("")), (vf32)nearest);
+}
+INLINE vf32 widen_bf16(vu16 v) { return (vf32)(widen_u16(v) << 16); }
+INLINE vu16 narrow_bf16(vf32 v) { return (vu16)narrow_i16((vi32)round_to_bf16(v) >> 16); }
+
+INLINE vf32 widen_f16(vu16 v) {
+    vf32 wide;
+#if AVX
+    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(v));
+#else
+    vi32 raw = widen_u16(v), magnitude = raw & 0x7fff;
+    vi32 bias = where_i32(magnitude >= 0x7c00, splat_i32(224 << 23), splat_i32(112 << 23));
+    vf32 normal = (vf32)((magnitude << 13) + bias), tiny = convert(magnitude, vf32) * 0x1p-24f;
+    wide = (vf32)((vi32)where_f32(magnitude < 0x400, tiny, normal) | (raw & 0x8000) << 16);
+#endif
+    return wide;
+}
+
+INLINE vu16 narrow_f16(vf32 v) {
+    vu16 narrow;
+#if AVX
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(v));
+#else
+    vi32 magnitude = (vi32)v & 0x7fffffff;
+    // Floats near 0.5 are as far apart as subnormal halves, so adding 0.5 does the rounding.
+    vi32 tiny = (vi32)((vf32)magnitude + 0.5f) - (126 << 23);
+    vi32 normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    vi32 raw = where_i32(magnitude < 113 << 23, tiny, smaller_i32(normal, splat_i32(0x7c00)));
+    narrow = (vu16)narrow_i16(raw | (v != v) & 0x200 | (vi32)v >> 16 & 0x8000);
+#endif
+    return narrow;
+}
+INLINE vf32 round_to_f16(vf32 v) { return widen_f16(narrow_f16(v)); }
+
+// Moves the first `n` elements of a vector, and touches no memory past them.
+INLINE void read_lanes(void *vector, const void *from, int n, int size) {
+#if AVX512
+    if (size * LANES <= 64) {
+        VECTOR(char, 64) raw = __builtin_ia32_loaddquqi512_mask(
+            from, (VECTOR(char, 64)){0}, __builtin_ia32_bzhi_di(-1, n * size));
+        __builtin_memcpy(vector, &raw, size * LANES);
+        return;
+    }
+#elif AVX
+    if (size == 4) {
+        vi32 raw = __builtin_ia32_maskloadd256(from, first_lanes(n));
+        __builtin_memcpy(vector, &raw, sizeof raw);
+        return;
+    }
+#endif
+    __builtin_memset(vector, 0, size * LANES);
+    __builtin_memcpy(vector, from, n * size);
+}
+
+INLINE void write_lanes(void *to, const void *vector, int n, int size) {
+#if AVX512
+    if (size * LANES <= 64 && !__builtin_constant_p(n)) {
+        VECTOR(char, 64) raw = {0};
+        __builtin_memcpy(&raw, vector, size * LANES);
+        __builtin_ia32_storedquqi512_mask(to, raw, __builtin_ia32_bzhi_di(-1, n * size));
+        return;
+    }
+#endif
+    __builtin_memcpy(to, vector, n * size);
+}
+
+// For elements of type T, packed in vectors of type PACKED, and held in vectors of type V.
+#define DEFINE_MEMORY(name, T, PACKED, V, widen, narrow)                                          \
+    typedef PACKED __attribute__((aligned(1), may_alias)) unaligned_##name;                       \
+    INLINE V load_##name(const T *from, int n) {                                                  \
+        if (n == LANES) return widen(*(const unaligned_##name *)from);                            \
+        PACKED v;                                                                                 \
+        read_lanes(&v, from, n, sizeof(T));                                                       \
+        return widen(v);                                                                          \
+    }                                                                                             \
+    INLINE V repeat_##name(const T *from) { return widen((PACKED){EACH_LANE(SAME, *from)}); }     \
+    INLINE V load_strided_##name(const T *from, i64 stride, int n) {                              \
+        PACKED v = {0};                                                                           \
+        for (int i = 0; i < n; i++) v[i] = from[i * stride];                                      \
+        return widen(v);                                                                          \
+    }                                                                                             \
+    INLINE V gather_##name(const T *from, vi64 offsets, int n) {                                  \
+        PACKED v = {0};                                                                           \
+        for (int i = 0; i < n; i++) v[i] = from[offsets[i]];                                      \
+        return widen(v);                                                                          \
+    }                                                                                             \
+    INLINE void store_##name(T *to, V value, int n) {                                             \
+        PACKED v = narrow(value);                                                                 \
+        if (n == LANES) *(unaligned_##name *)to = v;                                              \
+        else write_lanes(to, &v, n, sizeof(T));                                                   \
+    }                                                                                             \
+    INLINE void store_strided_##name(T *to, i64 stride, V value, int n) {                         \
+        PACKED v = narrow(value);                                                                 \
+        for (int i = 0; i < n; i++) to[i * stride] = v[i];                                        \
+    }                                                                                             \
+    INLINE void scatter_##name(T *to, vi64 offsets, V value, int n) {                             \
+        PACKED v = narrow(value);                                                                 \
+        for (int i = 0; i < n; i++) to[offsets[i]] = v[i];                                        \
+    }
+DEFINE_MEMORY(f32, f32, vf32, vf32, , )
+DEFINE_MEMORY(f64, f64, vf64, vf64, , )
+DEFINE_MEMORY(i32, i32, vi32, vi32, , )
+DEFINE_MEMORY(i64, i64, vi64, vi64, , )
+DEFINE_MEMORY(f16, f16, vu16, vf32, widen_f16, narrow_f16)
+DEFINE_MEMORY(bf16, bf16, vu16, vf32, widen_bf16, narrow_bf16)
+DEFINE_MEMORY(i16, i16, vi16, vi32, widen_i16, narrow_i16)
+DEFINE_MEMORY(i8, i8, vi8, vi32, widen_i8, narrow_i8)
+DEFINE_MEMORY(u8, u8, vu8, vi32, widen_u8, narrow_u8)
+typedef u8 flag;  // a bool in memory
+DEFINE_MEMORY(flag, flag, vu8, vbool, widen_flag, narrow_flag)
+
+// Turns `rows` x `columns` elements round, a square of vectors at a time. The rows of `to` are
+// padded to whole vectors.
+#define DEFINE_TRANSPOSE(T, STORED, load)                                                         \
+    static __attribute__((unused)) void transpose_##STORED(                                       \
+        T *to, i64 to_stride, const STORED *from, i64 from_stride, i64 rows, i64 columns) {       \
+        for (i64 row = 0; row < rows; row += LANES)                                               \
+            FOR_LANES(column, columns, {                                                          \
+                v##T a[LANES], b[LANES];                                                          \
+                UNROLLED for (int i = 0; i < LANES; i++)                                          \
+                    a[i] = load(from + least(row + i, rows - 1) * from_stride + column, n);       \
+                UNROLLED for (int round = 1; round < LANES; round *= 2) {                         \
+                    UNROLLED for (int i = 0; i < LANES / 2; i++) {                                \
+                        b[2 * i] = shuffle(a[i], a[i + LANES / 2], ZIPPED, 0);                    \
+                        b[2 * i + 1] = shuffle(a[i], a[i + LANES / 2], ZIPPED, LANES / 2);        \
+                    }                                                                             \
+                    UNROLLED for (int i = 0; i < LANES; i++) a[i] = b[i];                         \
+                }                                                                                 \
+                UNROLLED for (int i = 0; i < LANES; i++)                                          \
+                    if (i < n) store_##T(to + (column + i) * to_stride + row, a[i], LANES);       \
+            });                                                                                   \
+    }
+DEFINE_TRANSPOSE(f32, f32, load_f32)
+DEFINE_TRANSPOSE(f32, f16, load_f16)
+DEFINE_TRANSPOSE(f32, bf16, load_bf16)
+DEFINE_TRANSPOSE(i32, i32, load_i32)
+DEFINE_TRANSPOSE(f64, f64, load_f64)
+DEFINE_TRANSPOSE(i64, i64, load_i64)
+
+// A user's index. One that is out of range is reported, and reads as 0 meanwhile.
+INLINE vi32 in_range_i32(vi32 index, i64 size, int n, int *strayed) {
+    vbool fits = (index >= 0) & (index <= (i32)least(size - 1, INT32_MAX));
+    *strayed |= bits(~fits & first_lanes(n));
+    return index & fits;
+}
+
+INLINE vi64 in_range_i64(vi64 index, i64 size, int n, int *strayed) {
+    vbool fits = compare_wide(index, >=, splat_i64(0)) & compare_wide(index, <, splat_i64(size));
+    *strayed |= bits(~fits & first_lanes(n));
+    return index & convert(fits, vi64);
+}

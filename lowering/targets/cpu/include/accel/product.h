@@ -1,0 +1,73 @@
+// A tile of a matrix product, on FACTOR elements. One factor is a panel whose columns fill the
+// lanes; the other is read an element at a time, wherever it lies.
+//
+// Every sum runs through the depth in order, so its value does not depend on the tiling.
+#pragma once
+#include "memory.h"
+
+#define F(name) PASTE(name##_, FACTOR)
+#define FACTORS PASTE(v, FACTOR)
+#define LINE (64 / (i64)sizeof(FACTOR))
+
+typedef struct {
+    FACTOR *sums;
+    i64 sums_stride;
+    const FACTOR *scalars;
+    i64 row_stride, depth_stride;
+    const FACTOR *panel;
+    i64 panel_stride;
+    i64 depth;
+    bool resumes;  // whether the sums hold the result of the depth before
+} product;
+
+// The sums of `rows` rows and `vectors` vectors of columns, all held in registers.
+INLINE void multiply_block(const product p, i64 row, i64 column, const int rows, const int vectors) {
+    FACTOR *sums = p.sums + row * p.sums_stride + column;
+    const FACTOR *scalars = p.scalars + row * p.row_stride, *panel = p.panel + column;
+    FACTORS held[16][4], columns[4];
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int j = 0; j < vectors; j++)
+            held[i][j] = p.resumes ? F(load)(sums + i * p.sums_stride + j * LANES, LANES)
+                                   : (FACTORS){0};
+    for (i64 line = 0; line < p.depth; line += LINE) {
+        if (p.depth_stride == 1)
+            UNROLLED for (int i = 0; i < rows; i++)
+                __builtin_prefetch(scalars + (rows + i) * p.row_stride);
+        _Pragma("GCC unroll 1") for (i64 left = least(LINE, p.depth - line); left; left--) {
+            UNROLLED for (int j = 0; j < vectors; j++) columns[j] = F(load)(panel + j * LANES, LANES);
+            UNROLLED for (int i = 0; i < rows; i++) {
+                const FACTORS scalar = F(repeat)(scalars + i * p.row_stride);
+                UNROLLED for (int j = 0; j < vectors; j++)
+                    held[i][j] = F(fma)(scalar, columns[j], held[i][j]);
+            }
+            scalars += p.depth_stride, panel += p.panel_stride;
+        }
+    }
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int j = 0; j < vectors; j++)
+            F(store)(sums + i * p.sums_stride + j * LANES, held[i][j], LANES);
+}
+
+INLINE void multiply_rows(const product p, i64 row, i64 columns, const int rows, const int vectors) {
+    i64 column = 0;
+    for (; column + (vectors - 1) * LANES < columns; column += vectors * LANES)
+        multiply_block(p, row, column, rows, vectors);
+    if (vectors > 2 && column + LANES < columns) {
+        multiply_block(p, row, column, rows, 2);
+        column += 2 * LANES;
+    }
+    if (vectors > 1 && column < columns) multiply_block(p, row, column, rows, 1);
+}
+
+// The panel and the sums are padded to whole vectors.
+INLINE void multiply(const product p, i64 rows, i64 columns, const int block_rows, const int vectors) {
+    i64 row = 0;
+    for (; row + block_rows <= rows; row += block_rows)
+        multiply_rows(p, row, columns, block_rows, vectors);
+    if (block_rows > 4)
+        for (; row + 4 <= rows; row += 4) multiply_rows(p, row, columns, 4, vectors);
+    for (; row < rows; row++) multiply_rows(p, row, columns, 1, vectors);
+}
+
+#undef F
+#undef FACTORS

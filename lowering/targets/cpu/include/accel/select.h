@@ -1,0 +1,270 @@
+// Top-k in one order, which the includer names and describes:
+//
+//     ORDER      the prefix of all that is defined here
+//     ELEMENT    the type of the values, and KEY the integer type of the same size
+//     LARGEST    whether the largest values are the best
+//     NAN_FIRST  whether NaN is the best value or the worst; left undefined for integers
+//
+// Values become keys, in which -0.0 is 0.0 and all NaN are one. What that loses is the sign, so a
+// candidate's tag carries the sign bit beside its position.
+#include "functions.h"
+#include "memory.h"
+
+#define O(name) PASTE(ORDER, _##name)
+#define E(name) PASTE(name##_, ELEMENT)
+#define K(name) PASTE(name##_, KEY)
+#define VALUES PASTE(v, ELEMENT)
+#define KEYS PASTE(v, KEY)
+#define SIGN ((KEY)((uint64_t)1 << (8 * sizeof(KEY) - 1)))
+#define FLIP (LARGEST ? 0 : -1)
+
+// Pool sizes, in keys. The emitter reserves memory by the same formulas.
+#define ROOM(k) (3 * (k) + 4 * LANES)
+#define POOL(k) (2 * ROOM(k))
+
+#ifdef NAN_FIRST
+#define WORST_VALUE ((ELEMENT)(LARGEST ? -__builtin_inf() : __builtin_inf()))
+INLINE KEYS O(reflect)(KEYS raw) { return raw ^ (raw >> (8 * sizeof(KEY) - 1) & ~SIGN); }
+INLINE KEYS O(keys)(VALUES v) {
+    KEYS nan = K(splat)(NAN_FIRST ? ~SIGN : SIGN + 1);
+    return K(blend)(v != v, nan, O(reflect)((KEYS)(v + 0)) ^ FLIP);
+}
+INLINE KEYS O(tags)(VALUES v, KEYS positions) { return positions | (KEYS)v & SIGN; }
+INLINE VALUES O(bar)(KEYS keys) { return (VALUES)O(reflect)(keys ^ FLIP); }
+INLINE VALUES O(values)(KEYS keys, KEYS tags) { return E(copysign)(O(bar)(keys), (VALUES)tags); }
+#else
+#define WORST_VALUE (SIGN ^ FLIP)
+INLINE KEYS O(keys)(VALUES v) { return v ^ FLIP; }
+INLINE KEYS O(tags)(VALUES v, KEYS positions) { return positions; }
+INLINE VALUES O(bar)(KEYS keys) { return keys ^ FLIP; }
+INLINE VALUES O(values)(KEYS keys, KEYS tags) { return keys ^ FLIP; }
+#endif
+INLINE vi32 O(positions)(KEYS tags) { return convert(tags & ~SIGN, vi32); }
+
+// The lanes that are not known to be worse than the bar. A NaN on either side passes.
+INLINE unsigned O(passing)(VALUES v, VALUES bar) {
+#if AVX512 && LANES == 16 && defined(NAN_FIRST)
+    if (sizeof(ELEMENT) == 4)
+        return __builtin_ia32_cmpps512_mask(
+            *(vf32 *)&v, *(vf32 *)&bar, LARGEST ? 0x15 : 0x1a, -1, 4);
+#endif
+    return bits(convert(LARGEST ? v < bar : v > bar, vbool)) ^ ((1 << LANES) - 1);
+}
+
+// The best one of each lane. With the lanes along the row, `fold` then finds the best of those.
+
+typedef struct { KEYS key, tag; } O(best);
+
+INLINE O(best) O(best_start)(void) { return (O(best)){K(splat)(SIGN), {0}}; }
+
+INLINE void O(best_add)(O(best) *best, VALUES v, vi32 positions, int n) {
+    KEYS key = K(where)(first_lanes(n), O(keys)(v), K(splat)(SIGN));
+    best->tag = K(blend)(key > best->key, O(tags)(v, convert(positions, KEYS)), best->tag);
+    best->key = K(larger)(key, best->key);
+}
+
+INLINE void O(best_fold)(O(best) *best) {
+    KEYS key = across(K(larger), best->key);
+    KEYS tied = K(blend)(best->key == key, best->tag & ~SIGN, K(splat)(~SIGN));
+    KEYS first = across(K(smaller), tied);
+    *best = (O(best)){key, first | across(K(smaller), best->tag & SIGN & (tied == first))};
+}
+
+// An insertion network, for short rows, one in each lane: `ranks` holds the best k, in order.
+
+INLINE void O(clear)(O(best) *ranks, const int k) {
+    UNROLLED for (int i = 0; i < k; i++) ranks[i] = O(best_start)();
+}
+
+INLINE void O(insert)(O(best) *ranks, const int k, VALUES v, i64 position) {
+    const KEYS key = O(keys)(v), tag = O(tags)(v, K(splat)(position));
+    O(best) displaced = {key, tag};
+    UNROLLED for (int i = 0; i < k; i++) {
+        const O(best) old = ranks[i];
+        KEYS wins = key > old.key;
+#ifndef NAN_FIRST
+        wins |= -(position <= i);  // an integer may be as low as the key of an empty rank
+#endif
+        ranks[i].key = K(larger)(displaced.key, old.key);
+        ranks[i].tag = K(blend)(wins, displaced.tag, old.tag);
+        displaced = (O(best)){K(smaller)(key, old.key), K(blend)(wins, old.tag, tag)};
+    }
+}
+
+// A pool, for long rows: it gathers whatever passes its bar, and when it is full, it keeps the
+// best and raises the bar. So even ascending rows cost a bounded amount of work per element.
+
+typedef struct {
+    KEY *keys;  // ROOM(k) of them, and then their tags
+    i64 count, k;
+    ELEMENT bar;
+} O(pool);
+
+INLINE O(pool) O(pool_start)(KEY *memory, i64 k) {
+    return (O(pool)){memory, 0, k, O(bar)(K(splat)(SIGN))[0]};
+}
+
+static __attribute__((noinline)) void O(pool_thin)(O(pool) *pool) {
+    const i64 k = pool->k;
+    KEY floor;
+    pool->count = K(keep_best)(pool->keys, pool->keys + ROOM(k), pool->count, k, k + k / 4, &floor);
+    // What comes later loses ties.
+    pool->bar = O(bar)(K(splat)(floor + (floor != ~SIGN)))[0];
+}
+
+INLINE bool O(pool_is_full)(const O(pool) *pool) { return pool->count > ROOM(pool->k) - 2 * LANES; }
+
+INLINE void O(pool_append)(O(pool) *pool, KEYS keys, KEYS tags, unsigned lanes) {
+    KEY *to = pool->keys, *tags_to = to + ROOM(pool->k);
+    i64 count = pool->count;
+    if (lanes == (1 << LANES) - 1) {
+        K(store)(to + count, keys, LANES);
+        K(store)(tags_to + count, tags, LANES);
+        count += LANES;
+    } else {
+        for (; lanes; lanes &= lanes - 1, count++) {
+            to[count] = keys[__builtin_ctz(lanes)];
+            tags_to[count] = tags[__builtin_ctz(lanes)];
+        }
+    }
+    pool->count = count;
+    if (O(pool_is_full)(pool)) O(pool_thin)(pool);
+}
+
+// Offers `n` elements of one row, which start at `position`.
+INLINE void O(pool_add)(O(pool) *pool, VALUES v, i64 position, int n) {
+    unsigned passing = O(passing)(v, E(splat)(pool->bar)) & ((1 << n) - 1);
+    if (__builtin_expect(passing, 0)) {
+        KEYS positions = convert(LANE_NUMBERS + (i32)position, KEYS);
+        O(pool_append)(pool, O(keys)(v), O(tags)(v, positions), passing);
+    }
+}
+
+// Writes the best k in order. Both results have a vector of room past their end.
+static void O(pool_finish)(O(pool) *pool, ELEMENT *values, i32 *positions) {
+    const i64 k = pool->k, few = 2 * LANES + 32, counted = 12 * LANES / (sizeof(KEY) / 4);
+    KEY *keys = pool->keys, *tags = keys + ROOM(k), floor;
+    i64 count = pool->count;
+    if (count > k + k / 2 && count > least(few, ROOM(k) / 2))
+        count = K(keep_best)(keys, tags, count, k, k + k / 8, &floor);
+    KEY *sorted_keys = keys + count, *sorted_tags = tags + count;
+    if (count <= counted) {
+        K(sort_by_counting)(keys, tags, count, sorted_keys, sorted_tags);
+    } else if (!K(sort_by_radix)(keys, tags, count, sorted_keys, sorted_tags)) {
+        sorted_keys = keys, sorted_tags = tags;
+    }
+    for (i64 i = 0; i < k; i += LANES) {
+        KEYS tag = K(load)(sorted_tags + i, LANES);
+        E(store)(values + i, O(values)(K(load)(sorted_keys + i, LANES), tag), LANES);
+        store_i32(positions + i, O(positions)(tag), LANES);
+    }
+}
+
+// A pool for each lane, when the lanes hold different rows.
+
+typedef struct {
+    VALUES bars;
+    O(pool) pools[LANES];
+} O(pools);
+
+INLINE O(pools) O(pools_start)(KEY *memory, i64 k) {
+    O(pools) all = {O(bar)(K(splat)(SIGN))};
+    for (int i = 0; i < LANES; i++) all.pools[i] = O(pool_start)(memory + i * POOL(k), k);
+    return all;
+}
+
+static __attribute__((noinline)) void O(pools_append)(
+    O(pools) *all, VALUES v, i64 position, unsigned lanes) {
+    const KEYS keys = O(keys)(v), tags = O(tags)(v, K(splat)(position));
+    for (; lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        O(pool) *pool = &all->pools[lane];
+        pool->keys[pool->count] = keys[lane];
+        pool->keys[pool->count++ + ROOM(pool->k)] = tags[lane];
+        if (O(pool_is_full)(pool)) {
+            O(pool_thin)(pool);
+            all->bars[lane] = pool->bar;
+        }
+    }
+}
+
+INLINE void O(pools_add)(O(pools) *all, VALUES v, i64 position, int n) {
+    unsigned passing = O(passing)(v, all->bars) & ((1 << n) - 1);
+    if (__builtin_expect(passing, 0)) O(pools_append)(all, v, position, passing);
+}
+
+INLINE void O(pools_finish)(O(pools) *all, ELEMENT *values, i32 *positions, i64 stride, int n) {
+    for (int i = 0; i < n; i++)
+        O(pool_finish)(&all->pools[i], values + i * stride, positions + i * stride);
+}
+
+// A row that is at hand is read twice. The best of each of 2k groups are different elements, so
+// the k-th of those is a bar from the start, which not many more than k elements pass.
+
+INLINE ELEMENT O(first_bar)(const ELEMENT *row, i64 length, i64 k, KEY *bests) {
+    const i64 groups = (2 * k + LANES - 1) / LANES * LANES, rounds = length / groups;
+    for (i64 group = 0; group < groups; group += LANES) {
+        VALUES best = E(splat)(WORST_VALUE);
+        for (i64 round = 0; round < rounds; round++) {
+            VALUES v = E(load)(row + group * rounds + round * LANES, LANES);
+            best = LARGEST ? E(larger)(v, best) : E(smaller)(v, best);
+        }
+        K(store)(bests + group, O(keys)(best), LANES);
+    }
+    return O(bar)(K(splat)(K(find_floor)(bests, groups, k, k + k / 8 + 1)))[0];
+}
+
+// Turns the positions at the end of the tags, from `start` on, into candidates.
+INLINE void O(pool_fetch)(O(pool) *pool, const ELEMENT *row, i64 start) {
+    KEY *keys = pool->keys, *tags = keys + ROOM(pool->k);
+    for (i64 i = start; i < pool->count; i++) __builtin_memcpy(keys + i, row + tags[i], sizeof(KEY));
+    for (i64 i = start; i < pool->count; i += LANES) {
+        VALUES v = (VALUES)K(load)(keys + i, LANES);
+        K(store)(keys + i, O(keys)(v), LANES);
+        K(store)(tags + i, O(tags)(v, K(load)(tags + i, LANES)), LANES);
+    }
+}
+
+static __attribute__((unused)) void O(of_row)(
+    const ELEMENT *row, i64 length, i64 k, KEY *memory, ELEMENT *values, i32 *positions) {
+    O(pool) pool = O(pool_start)(memory, k);
+    if (length >= 4 * k + 2 * LANES) pool.bar = O(first_bar)(row, length, k, memory);
+    KEY *tags = memory + ROOM(k);
+    i64 fetched = 0;
+    for (i64 start = 0; start < length; start += 2 * LANES) {
+        const VALUES bar = E(splat)(pool.bar);
+        uint64_t passing = 0;
+        FOR_LANES(i, least(2 * LANES, length - start), {
+            unsigned lanes = O(passing)(E(load)(row + start + i, n), bar) & ((1 << n) - 1);
+            passing |= (uint64_t)lanes << i;
+        });
+        // The first few are written whether they exist or not, which saves an erratic branch.
+        KEY *next = tags + pool.count;
+        pool.count += __builtin_popcountll(passing);
+        do {
+            UNROLLED for (int i = 0; i < 4; i++, passing &= passing - 1)
+                *next++ = start + __builtin_ctzll(passing | 1ull << 63);
+        } while (passing);
+        if (pool.count > ROOM(k) - 3 * LANES) {
+            O(pool_fetch)(&pool, row, fetched);
+            O(pool_thin)(&pool);
+            fetched = pool.count;
+        }
+    }
+    O(pool_fetch)(&pool, row, fetched);
+    O(pool_finish)(&pool, values, positions);
+}
+
+#undef O
+#undef E
+#undef K
+#undef VALUES
+#undef KEYS
+#undef SIGN
+#undef FLIP
+#undef WORST_VALUE
+#undef ORDER
+#undef ELEMENT
+#undef KEY
+#undef LARGEST
+#undef NAN_FIRST

@@ -1,0 +1,15 @@
+"""What the schedules need to know of a processor."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    registers: int  # vector registers
+    threads: int
+    cache_bytes: int = 512 << 10  # of each core's second level
+    # Types whose large products torch's own library does faster on this processor.
+    library_types: frozenset[torch.dtype] = frozenset()
