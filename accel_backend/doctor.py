@@ -1,10 +1,8 @@
 """`accel doctor`: what each target finds on this machine, and whether a kernel runs on it."""
 
 import importlib.metadata
-import os
 import platform
-import shutil
-import subprocess
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,7 @@ import torch
 
 from accel_backend import cache
 from accel_backend.explanation import explain
+from accel_backend.runtime.cpu import compiler, processor
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def examine() -> bool:
 
 
 def _cpu() -> Findings:
-    vectors = torch.backends.cpu.get_cpu_capability()
+    vectors = processor.host_instructions().name
     return Findings(
         {"compiler": _compiler(), "processor": f"{vectors}, {torch.get_num_threads()} threads"},
         "install gcc or clang (Debian: apt install gcc), or name a compiler in CC",
@@ -83,12 +82,13 @@ def _trial(target: str, device: str) -> tuple[bool, str]:
 
 
 def _compiler() -> str:
-    name = os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
     try:
-        told = subprocess.run([name, "--version"], capture_output=True, text=True, check=False)
-    except OSError:
-        return f"{name}, not found"
-    return f"{shutil.which(name)}, {told.stdout.partition(chr(10))[0]}"
+        command = compiler.command()
+        version = compiler.version(command).partition("\n")[0]
+        threads = "with OpenMP" if compiler.has_openmp(command) else "no OpenMP, so one thread"
+    except compiler.CompilerError as error:
+        return str(error).partition("\n")[0]
+    return f"{shlex.join(command)}: {version}, {threads}"
 
 
 def _version(package: str) -> str:

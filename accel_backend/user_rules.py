@@ -5,20 +5,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
 from accel_backend.decompositions import decompositions
+from accel_backend.torch_compat import functional_overloads
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _rules: dict[Any, Callable[..., Any]] = {}
-
-
-def functional_overloads(op: Any) -> list[Any]:
-    """The overloads that write to no argument, of anything that names an operator."""
-    op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
-    if isinstance(op, torch._ops.OpOverloadPacket):
-        return [each for name in op.overloads() for each in functional_overloads(getattr(op, name))]
-    return [op] if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable else []
 
 
 def register_rule(op: Any) -> Callable[[Rule], Rule]:
@@ -46,7 +40,7 @@ def all_decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _apply(rule: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
-    results = rule(*args, **kwargs)
+    results = dispatch_functionalize(rule, FunctionalTensorMode())(*args, **kwargs)
     if results is NotImplemented:
         return results
     with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing():

@@ -23,13 +23,13 @@ class Boundaries:
         self.producers = {b: each for each in plan.launches for b in each.program.kernel.outputs}
         self.buffers = {node: buffer for buffer, node in plan.sources.items()} | {
             node: value.buffer
-            for node, value in plan.demand._translation.lowered.items()
+            for node, value in plan.lowered.items()
             if isinstance(value, Tensor) and not is_view(node) and value.buffer in self.producers
         }
         self.nodes = {buffer: node for node, buffer in self.buffers.items()}
 
     def is_in_memory(self, node: Node) -> bool:
-        return node in self.buffers or node not in self.plan.demand._translation.lowered
+        return node in self.buffers or node not in self.plan.lowered
 
     def shortened_dim(self, node: Node) -> int | None:
         """Of a sort whose users need one end, only that end is computed."""
