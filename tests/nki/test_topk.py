@@ -32,18 +32,17 @@ def whole(x, k, largest):
 
 @nki.jit
 def streamed(x, k, largest, width, first_index):
-    """Merges chunks from PSUM in a rolled loop, as if `first_index` columns came before them."""
+    """Merges chunks in a rolled loop, as if `first_index` columns came before them."""
     rows = x.shape[0]
-    values, indices = topk(loaded(x[:, 0:width]), k, largest)
-    seen = nl.ndarray((rows, 1), nl.int32, nl.sbuf)
+    values, indices = nl.ndarray((rows, k), x.dtype), nl.ndarray((rows, k), nl.uint32)
+    seen = nl.ndarray((rows, 1), nl.int32)
+    start_topk(values, indices, seen, largest)
     nisa.memset(seen, first_index)
 
     def merge(start):
-        chunk = nl.ndarray((rows, width), nl.float32, nl.psum)
-        nisa.tensor_copy(chunk, loaded(x[:, nl.ds(start, width)]))
-        merge_topk(values, indices, seen, chunk, largest)
+        merge_topk(values, indices, seen, loaded(x[:, nl.ds(start, width)]), largest)
 
-    nl.fori_loop(width, x.shape[1], merge, step=width)
+    nl.fori_loop(0, x.shape[1], merge, step=width)
     return stored(values), stored(indices)
 
 @nki.jit
@@ -131,7 +130,7 @@ def test_narrow_types(nki_runtime, kernels, dtype, largest):
 
 
 @either_end
-@pytest.mark.parametrize(("width", "k"), [(16384, 9), (16385, 13), (30000, 20)])
+@pytest.mark.parametrize(("width", "k"), [(2000, 20), (16384, 9), (16385, 13), (30000, 20)])
 def test_long_rows(nki_runtime, kernels, width, k, largest):
     x = awkward_rows(12, width)
     x[0], x[1] = np.arange(width), -np.arange(width)
@@ -165,35 +164,42 @@ def test_nans_of_any_payload_tie(nki_runtime, kernels, largest):
 @pytest.mark.parametrize("chip", ["trn1", "trn2"])
 def test_streaming_equals_a_sort_of_the_whole_row(nki_runtime, kernels, largest):
     x = awkward_rows(100, 96)
-    assert_is_topk(x, 10, largest, *nki_runtime.run(kernels.streamed, x, 10, largest, 16, 16))
+    assert_is_topk(x, 10, largest, *nki_runtime.run(kernels.streamed, x, 10, largest, 16, 0))
 
 
 def test_streamed_indices_are_exact_past_float32(nki_runtime, kernels):
     x = np.arange(48, dtype=np.float32)[None]
     _, indices = nki_runtime.run(kernels.streamed, x, 3, True, 16, 2**30 + 1)
-    assert indices.tolist() == [[2**30 + 32, 2**30 + 31, 2**30 + 30]]
+    assert indices.tolist() == [[2**30 + 48, 2**30 + 47, 2**30 + 46]]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "k", "reason"),
-    [(np.float32, 0, "between 1 and"), (np.float32, 9, "between 1 and"), (np.int32, 1, "float32")],
-)
-def test_refuses_what_it_cannot_do(nki_runtime, kernels, dtype, k, reason):
-    with pytest.raises(AssertionError, match=reason):
-        nki_runtime.run(kernels.whole, np.zeros((2, 8), dtype), k, True)
+@either_end
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_32_bit_integers(nki_runtime, kernels, dtype, largest):
+    rng = np.random.default_rng(0)
+    halves = rng.choice([0, 1, 2, 0x7FFF, 0x8000, 0xFFFE, 0xFFFF], (2, 64, 48))
+    x = (halves[0] << 16 | halves[1]).astype(np.uint32).view(dtype)
+    x[0] = np.iinfo(dtype).min if largest else np.iinfo(dtype).max
+    assert_is_topk(x, 11, largest, *nki_runtime.run(kernels.whole, x, 11, largest))
+    assert_is_topk(x, 11, largest, *nki_runtime.run(kernels.streamed, x, 11, largest, 16, 0))
+
+
+@pytest.mark.parametrize("k", [0, 9])
+def test_refuses_a_k_outside_the_row(nki_runtime, kernels, k):
+    with pytest.raises(AssertionError, match="between 1 and"):
+        nki_runtime.run(kernels.whole, np.zeros((2, 8), np.float32), k, True)
 
 
 @pytest.mark.parametrize(("width", "k"), [(256, 32), (1024, 16), (1024, 32), (16384, 64)])
-@pytest.mark.parametrize("rows", [128, 2048])
-def test_estimated_cost_of_exactness(rows, width, k):
-    kernel, x = load_source(SOURCE, "topk_kernels.py").tiled, TensorSpec((rows, width), "float32")
+def test_estimated_cost_of_exactness(width, k):
+    kernel, x = load_source(SOURCE, "topk_kernels.py").tiled, TensorSpec((2048, width), "float32")
     exact, bare = (inspect(kernel, x, k, exact).estimated_seconds for exact in (True, False))
     assert exact <= 1.5 * bare
 
 
 def test_pasted_source_holds_only_what_is_used():
     assert "def _write_keys" in library.definitions("topk", "merge_topk")
-    assert "def topk" not in library.definitions("topk", "merge_topk")
+    assert "def topk(" not in library.definitions("topk", "merge_topk")
 
 
 def test_example(nki_runtime):

@@ -12,18 +12,22 @@ like data. So the search runs on keys, which leave room for NaN and the marker:
 
 Every float32 is in use, so the room comes at a price: the smallest normal magnitude,
 1.17549435e-38, ties with the next one up (the next two, for smallest first).
+
+Eight values cost two passes over the row. A long row is therefore cut into groups first: its best
+k elements lie in the k groups with the best maxima, and only those are searched.
 """
 
 import nki.isa as nisa
 import nki.language as nl
 
 _SEARCH_WIDTH = 16384  # the longest row that the 8-wide instructions take
-_KEY_BLOCK = 2048  # keys are made in blocks, so that the scalar and vector engines overlap
-_MERGE_WIDTH = 4096  # merges of at least this many columns hide their fixed cost
+_BLOCK = 2048  # a row is prepared in blocks, so that the scalar and vector engines overlap
+_MERGE_WIDTH = 8192
 _BELOW_ONE = 0.99999994
 _LARGEST = 3.4028235e38
 _SECOND_LARGEST = 3.4028233e38
 _THIRD_LARGEST = 3.4028231e38
+_FIRST_NAN = 32640.5  # the bits of a bfloat16 magnitude exceed this only for NaN
 
 
 def topk(data: nl.NkiTensor, k: int, largest: bool = True) -> tuple[nl.NkiTensor, nl.NkiTensor]:
@@ -35,15 +39,45 @@ def topk(data: nl.NkiTensor, k: int, largest: bool = True) -> tuple[nl.NkiTensor
     assert len(data.shape) == 2, "topk takes a 2-D tile"
     rows, width = data.shape
     assert k >= 1 and k <= width, f"k must be between 1 and the row's length, {width}"
-    head = width if width <= _SEARCH_WIDTH else max(k, _MERGE_WIDTH)
-    indices = _ranked_columns(data[:, 0:head], k, largest)
-    values = nl.ndarray((rows, k), dtype=data.dtype, buffer=nl.sbuf)
-    nisa.nc_n_gather(values, data[:, 0:head], indices)
-    if head < width:
-        seen = nl.ndarray((rows, 1), dtype=nl.int32, buffer=nl.sbuf)
-        nisa.memset(seen, head)
-        merge_topk(values, indices, seen, data[:, head:width], largest)
+    values = nl.ndarray((rows, k), data.dtype)
+    indices = nl.ndarray((rows, k), nl.uint32)
+    if width <= _SEARCH_WIDTH or _group_size(width, k) > 1:
+        topk_into(values, indices, data, largest)
+    else:
+        assert k <= _MERGE_WIDTH, "in a row of more than 16,384, k is at most 8,192"
+        seen = nl.ndarray((rows, 1), nl.int32)
+        start_topk(values, indices, seen, largest)
+        for start in range(0, width, _MERGE_WIDTH):
+            chunk = data[:, start : min(start + _MERGE_WIDTH, width)]
+            merge_topk(values, indices, seen, chunk, largest)
     return values, indices
+
+
+def topk_into(
+    values: nl.NkiTensor, indices: nl.NkiTensor, data: nl.NkiTensor, largest: bool
+) -> None:
+    """Fill `values` with the best of each row of `data`, and `indices` with their columns."""
+    k = values.shape[1]
+    if data.dtype == nl.int32 or data.dtype == nl.uint32:
+        columns = _ranked_words(data, k, largest)
+    else:
+        columns = _ranked_columns(data, k, largest)
+    nisa.nc_n_gather(values, data, columns)
+    nisa.tensor_copy(indices, columns, engine=nisa.engine.gpsimd)
+
+
+def start_topk(
+    values: nl.NkiTensor, indices: nl.NkiTensor, seen: nl.NkiTensor, largest: bool
+) -> None:
+    """Prepare for `merge_topk`, with values that cannot beat any element."""
+    if values.dtype == nl.float32 or values.dtype == nl.bfloat16 or values.dtype == nl.float16:
+        nisa.memset(values, float("-inf") if largest else float("nan"))
+    elif values.dtype == nl.int32:
+        nisa.memset(values, -2147483648 if largest else 2147483647)
+    else:  # converting saturates
+        nisa.tensor_copy(values, _filled(values.shape, float("-inf" if largest else "inf")))
+    nisa.memset(indices, 0)
+    nisa.memset(seen, 0)
 
 
 def merge_topk(
@@ -51,70 +85,152 @@ def merge_topk(
     indices: nl.NkiTensor,
     seen: nl.NkiTensor,
     chunk: nl.NkiTensor,
-    largest: bool = True,
+    largest: bool,
 ) -> None:
-    """Update, in place, a result of `topk` with the rows' next columns.
+    """Update the best of each row with its next columns. The first chunk has at least `k`.
 
-    `chunk` is in SBUF or PSUM, and is converted to the type of `values`. `seen` is an int32
-    `[rows, 1]` tile that holds the index of the chunk's first column, and is moved past its last.
+    `seen` is an int32 `[rows, 1]` tile with the index of the chunk's first column, and is moved on.
     """
     rows, k = values.shape
     width = chunk.shape[1]
-    assert 2 * k <= _SEARCH_WIDTH, "merging takes a k of at most 8192"
-    step = min(max(8 * k, _MERGE_WIDTH), _SEARCH_WIDTH - k)
-    for start in range(0, width, step):
-        count = min(step, width - start)
-        # The running values come first, so that they win ties.
-        pool = nl.ndarray((rows, k + count), dtype=values.dtype, buffer=nl.sbuf)
-        engine = _spare_engine()
-        nisa.tensor_copy(pool[:, 0:k], values, engine=engine)
-        nisa.tensor_copy(pool[:, k : k + count], chunk[:, start : start + count], engine=engine)
-        columns = _ranked_columns(pool, k, largest)
-        nisa.nc_n_gather(values, pool, columns)
-        _merge_indices(indices, seen, columns, count)
-
-
-def _merge_indices(
-    indices: nl.NkiTensor, seen: nl.NkiTensor, columns: nl.NkiTensor, count: int
-) -> None:
-    """Turn columns of a pool, `k` running values and then `count` new ones, into indices."""
-    rows, k = indices.shape
-    # With the chunk's first index at the end of the table, index = table[slot] + column - slot.
-    table = nl.ndarray((rows, k + 1), dtype=nl.uint32, buffer=nl.sbuf)
-    nisa.tensor_copy(table[:, 0:k], indices, engine=nisa.engine.gpsimd)
-    nisa.tensor_copy(table[:, k : k + 1], seen.view(nl.uint32), engine=nisa.engine.gpsimd)
-    slots = nl.ndarray((rows, k), dtype=nl.uint32, buffer=nl.sbuf)
-    nisa.tensor_scalar(slots, columns, nl.minimum, k)
-    beyond = nl.ndarray((rows, k), dtype=nl.uint32, buffer=nl.sbuf)
-    nisa.tensor_scalar(beyond, columns, nl.subtract, k, op1=nl.maximum, operand1=0)
-    nisa.nc_n_gather(indices, table, slots)
+    count = min(k, width)
+    pool = nl.ndarray((rows, k + count), values.dtype)
+    places = nl.ndarray((rows, k + count), nl.uint32)
+    old, new = nl.ds(0, k), nl.ds(k, count)
+    topk_into(pool[:, new], places[:, new], chunk, largest)
     # Only GpSimd adds integers exactly past 2**24.
-    nisa.tensor_tensor(indices, indices, beyond, nl.add, engine=nisa.engine.gpsimd)
-    advance = nl.ndarray((rows, 1), dtype=nl.int32, buffer=nl.sbuf)
-    nisa.memset(advance, count, engine=nisa.engine.gpsimd)
-    nisa.tensor_tensor(seen, seen, advance, nl.add, engine=nisa.engine.gpsimd)
+    gpsimd = nisa.engine.gpsimd
+    nisa.tensor_tensor(places[:, new], places[:, new], seen.broadcast(1, count), nl.add, gpsimd)
+    # What was found earlier comes first, so that it wins ties. At the start, nothing was.
+    nisa.tensor_copy(pool[:, old], values, engine=gpsimd)
+    nisa.tensor_copy(places[:, old], indices, engine=gpsimd)
+    if count == k:
+        started = seen.view(nl.uint32).broadcast(1, k)
+        nisa.tensor_copy_predicated(pool[:, old], pool[:, new], started, reverse_pred=True)
+        nisa.tensor_copy_predicated(places[:, old], places[:, new], started, reverse_pred=True)
+        nisa.tensor_copy_predicated(pool[:, new], values, started, reverse_pred=True)
+    winners = nl.ndarray((rows, k), nl.uint32)
+    topk_into(values, winners, pool, largest)
+    nisa.nc_n_gather(indices, places, winners)
+    step = nl.ndarray((rows, 1), nl.int32)
+    nisa.memset(step, width, engine=gpsimd)
+    nisa.tensor_tensor(seen, seen, step, nl.add, gpsimd)
+
+
+def spare_engine() -> nisa.engine:
+    """Where copies and scalings go: off the vector engine, which has the most to do."""
+    if nisa.get_nc_version() == nisa.nc_version.gen2:
+        return nisa.engine.vector
+    return nisa.engine.scalar
+
+
+def _ranked_words(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
+    """For 32-bit integers, which the chip can compare only half at a time."""
+    upper = data.view(nl.int16 if data.dtype == nl.int32 else nl.uint16)[:, 1::2]
+    lower = data.view(nl.uint16)[:, 0::2]
+    last = nl.ndarray((data.shape[0], 1), nl.float32)
+    nisa.tensor_copy(last, _picked(upper, _ranked_columns(upper, k, largest)[:, k - 1 : k]))
+    # Only among those that share the k-th upper half does the lower decide who is chosen.
+    keys = nl.ndarray(data.shape, nl.float32)
+    nisa.tensor_scalar(keys, upper, nl.subtract, last, op1=nl.multiply, operand1=65536.0)
+    nisa.tensor_tensor(keys, keys, lower, nl.add)
+    nisa.tensor_scalar(keys, keys, nl.maximum, -1.0, op1=nl.minimum, operand1=65536.0)
+    columns = _ranked_columns(keys, k, largest)
+    # Two stable sorts put the chosen in order.
+    columns = _picked(columns, _ranked_columns(_picked(lower, columns), k, largest))
+    return _picked(columns, _ranked_columns(_picked(upper, columns), k, largest))
 
 
 def _ranked_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     """The columns of the best `k` elements in each row, best first."""
+    size = _group_size(data.shape[1], k)
+    if size == 1:
+        return _scanned_columns(data, k, largest)
+    groups = _scanned_columns(_best_of_groups(data, size, largest), k, largest)
+    candidates = _members(groups, size, data.shape[1])
+    return _picked(candidates, _scanned_columns(_picked(data, candidates), k, largest))
+
+
+def _group_size(width: int, k: int) -> int:
+    """The size with the fewest cycles on the vector engine, or 1 if a plain scan has."""
+    passes = 1 + (k + 7) // 8 * 2
+    best, fewest = 1, passes * width if width <= _SEARCH_WIDTH else 2147483647
+    for size in (2, 4, 8, 16, 32, 64, 128):
+        groups, candidates = width // size, k * size + width % size
+        if groups >= k and max(groups, candidates) <= _SEARCH_WIDTH:
+            searched = max(groups, 64) + max(candidates, 64) + max(k, 64) + 32
+            cycles = width * 5 // 2 + groups + passes * searched + 256
+            if cycles < fewest:
+                best, fewest = size, cycles
+    return best
+
+
+def _best_of_groups(data: nl.NkiTensor, size: int, largest: bool) -> nl.NkiTensor:
+    """The best element of each `size` columns, where NaN is largest."""
+    rows, groups = data.shape[0], data.shape[1] // size
+    best = nl.ndarray((rows, groups), nl.float32)
+    # Marks are nonzero for the kind that wins a group: NaN, or for the smallest, the numbers.
+    marked = nl.ndarray((rows, groups), nl.bfloat16)
+    sign = 1.0 if largest else -1.0
+    bias = _filled((rows, 1), -sign * _FIRST_NAN)
+    for start in range(0, groups * size, _BLOCK):
+        count = min(_BLOCK, groups * size - start)
+        block, shape = data[:, start : start + count], (rows, count // size, size)
+        marks = nl.ndarray((rows, count), nl.bfloat16)
+        nisa.activation(marks, nl.relu, _magnitude_bits(block), bias=bias, scale=sign)
+        numbers = nl.ndarray((rows, count), nl.float32)
+        nisa.tensor_copy(numbers, block, engine=spare_engine())
+        nisa.tensor_copy_predicated(numbers, float("inf"), marks.view(nl.uint16), not largest)
+        slots = nl.ds(start // size, count // size)
+        op = nl.maximum if largest else nl.minimum
+        nisa.tensor_reduce(best[:, slots], op, numbers.reshape(shape), axis=2)
+        nisa.tensor_reduce(marked[:, slots], nl.maximum, marks.reshape(shape), axis=2)
+    nisa.tensor_copy_predicated(best, float("nan"), marked.view(nl.uint16), not largest)
+    return best
+
+
+def _members(groups: nl.NkiTensor, size: int, width: int) -> nl.NkiTensor:
+    """The columns of some groups and of the row's ungrouped end, ascending so that ties hold."""
+    rows, k = groups.shape
+    ranks, rest = (k + 7) // 8 * 8, width % size
+    negated = _filled((rows, ranks), float("-inf"))
+    nisa.activation(negated[:, 0:k], nl.copy, groups, scale=-1.0)
+    in_order = nl.ndarray((rows, ranks), nl.float32)
+    for rank in range(0, ranks, 8):
+        nisa.max8(in_order[:, rank : rank + 8], negated)
+        if rank + 8 < ranks:
+            nisa.nc_match_replace8(negated, negated, in_order[:, rank : rank + 8], float("-inf"))
+    starts = nl.ndarray((rows, k), nl.uint32)
+    nisa.activation(starts, nl.copy, in_order[:, 0:k], scale=-1.0 * size)
+    columns = nl.ndarray((rows, k * size + rest), nl.uint32)
+    grouped = columns[:, 0 : k * size]
+    nisa.iota(grouped, [[0, k], [1, size]])
+    repeated = starts.ap([[k, rows], [1, k], [0, size]])
+    nisa.tensor_tensor(grouped, grouped, repeated, nl.add, nisa.engine.gpsimd)
+    if rest > 0:
+        nisa.iota(columns[:, k * size : k * size + rest], [[1, rest]], width - rest)
+    return columns
+
+
+def _scanned_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
+    """The columns of the best `k` in each row, found eight at a time."""
     rows, width = data.shape
-    assert data.dtype != nl.int32 and data.dtype != nl.uint32, "the chip compares in float32"
     ranks = (k + 7) // 8 * 8
     nan_key = _LARGEST if largest else -_SECOND_LARGEST
     marker = float("-inf") if largest else -_LARGEST
 
-    keys = nl.ndarray((rows, max(width, 8)), dtype=nl.float32, buffer=nl.sbuf)
+    keys = nl.ndarray((rows, max(width, 8)), nl.float32)
     if width < 8:
         nisa.memset(keys[:, width:8], marker)
-    numbers = _write_keys(keys, data, nan_key, largest)
+    balance = _write_keys(keys, data, nan_key, largest)
     if largest and k > 8:
         # A -inf that makes the cut is in the first k columns: lift those above the marker.
         nisa.tensor_scalar(keys[:, 0:k], keys[:, 0:k], nl.maximum, -_LARGEST)
-    extremes = _extreme_keys(numbers, width, ranks, nan_key, largest)
+    extremes = _extreme_keys(balance, width, ranks, nan_key, largest)
 
-    columns = nl.ndarray((rows, ranks), dtype=nl.uint32, buffer=nl.sbuf)
+    columns = nl.ndarray((rows, ranks), nl.uint32)
     for rank in range(0, ranks, 8):
-        best = nl.ndarray((rows, 8), dtype=nl.float32, buffer=nl.sbuf)
+        best = nl.ndarray((rows, 8), nl.float32)
         nisa.max8(best, keys)
         nisa.tensor_copy_predicated(best, extremes[:, rank : rank + 8], _is_extreme(best, largest))
         if rank + 8 == ranks:
@@ -133,13 +249,14 @@ def _ranked_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
 def _write_keys(
     keys: nl.NkiTensor, data: nl.NkiTensor, nan_key: float, largest: bool
 ) -> nl.NkiTensor:
-    """Fill `keys` so that the best is largest. Returns how many in each row are not NaN."""
+    """Fill `keys` so that the best is largest. Returns each row's numbers less its NaNs."""
     rows, width = data.shape
     scale = _BELOW_ONE if largest else -_BELOW_ONE
-    engine = _spare_engine()
-    numbers = nl.ndarray((rows, 1), dtype=nl.float32, buffer=nl.sbuf)
-    for start in range(0, width, _KEY_BLOCK):
-        stop = min(start + _KEY_BLOCK, width)
+    engine = spare_engine()
+    bias = _filled((rows, 1), _FIRST_NAN)
+    balance = nl.ndarray((rows, 1), nl.float32)
+    for start in range(0, width, _BLOCK):
+        stop = min(start + _BLOCK, width)
         block = keys[:, start:stop]
         # Adding 0.0 turns -0.0 into 0.0.
         nisa.tensor_scalar(
@@ -147,34 +264,35 @@ def _write_keys(
         )
         if not largest and data.dtype == nl.float32:  # NaN and the marker need a key each
             nisa.tensor_scalar(block, block, nl.multiply, _BELOW_ONE, engine=engine)
-        # After arithmetic a NaN shows in its upper half, and 16-bit tiles are read twice as fast.
-        upper_halves = keys.view(nl.bfloat16)[:, 2 * start + 1 : 2 * stop : 2]
-        is_number = nl.ndarray(block.shape, dtype=nl.uint16, buffer=nl.sbuf)
-        nisa.tensor_scalar(is_number, upper_halves, nl.less_equal, float("inf"))
-        nisa.tensor_copy_predicated(block, nan_key, is_number, reverse_pred=True)
+        # The scalar engine cannot compare, but a sign of -1 is stored in a uint8 as 0.
+        is_number = nl.ndarray(block.shape, nl.uint8)
         nisa.activation(
-            nl.ndarray(block.shape, dtype=nl.uint8, buffer=nl.sbuf),
-            nl.copy,
             is_number,
+            nl.sign,
+            _magnitude_bits(data[:, start:stop]),
+            bias=bias,
+            scale=-1.0,
             reduce_op=nl.add,
-            reduce_res=numbers if stop == width else None,
+            reduce_res=balance if stop == width else None,
             reduce_cmd=nisa.reduce_cmd.reset_reduce if start == 0 else nisa.reduce_cmd.reduce,
         )
-    return numbers
+        nisa.tensor_copy_predicated(block, nan_key, is_number, reverse_pred=True)
+    return balance
 
 
 def _extreme_keys(
-    numbers: nl.NkiTensor, width: int, ranks: int, nan_key: float, largest: bool
+    balance: nl.NkiTensor, width: int, ranks: int, nan_key: float, largest: bool
 ) -> nl.NkiTensor:
     """For each rank, the key to look for if it holds NaN or the infinity next to NaN."""
-    shape = (numbers.shape[0], ranks)
-    ascending_rank = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
-    nisa.iota(ascending_rank, [[-1 if largest else 1, ranks]], width - 1 if largest else 0)
-    is_number = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
-    nisa.tensor_scalar(is_number, ascending_rank, nl.less, numbers)
+    shape = (balance.shape[0], ranks)
+    # A rank holds a number if the balance plus this is positive.
+    margin = nl.ndarray(shape, nl.float32)
+    nisa.iota(margin, [[2 if largest else -2, ranks]], 1 - width if largest else width - 1)
+    is_number = nl.ndarray(shape, nl.uint8)
+    nisa.activation(is_number, nl.sign, margin, bias=balance)
     # Twice NaN's key overflows to that infinity.
-    extremes = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
-    engine = _spare_engine()
+    extremes = nl.ndarray(shape, nl.float32)
+    engine = spare_engine()
     nisa.tensor_scalar(
         extremes, is_number, nl.multiply, nan_key, op1=nl.add, operand1=nan_key, engine=engine
     )
@@ -185,15 +303,25 @@ def _is_extreme(keys: nl.NkiTensor, largest: bool) -> nl.NkiTensor:
     """Nonzero for keys that lie beyond every finite element's, at the end where NaN belongs."""
     sign = 1.0 if largest else -1.0
     limit = _SECOND_LARGEST if largest else _THIRD_LARGEST
-    # The scalar engine cannot compare, but storing a negative difference as uint8 gives 0.
-    excess = nl.ndarray(keys.shape, dtype=nl.uint8, buffer=nl.sbuf)
-    engine = _spare_engine()
+    excess = nl.ndarray(keys.shape, nl.uint8)
+    engine = spare_engine()
     nisa.tensor_scalar(excess, keys, nl.multiply, sign, op1=nl.add, operand1=-limit, engine=engine)
     return excess
 
 
-def _spare_engine() -> nisa.engine:
-    """Where copies and scalings go: off the vector engine, which the search keeps busy."""
-    if nisa.get_nc_version() == nisa.nc_version.gen2:
-        return nisa.engine.vector
-    return nisa.engine.scalar
+def _magnitude_bits(data: nl.NkiTensor) -> nl.NkiTensor:
+    magnitudes = nl.ndarray(data.shape, nl.bfloat16)
+    nisa.activation(magnitudes, nl.abs, data)
+    return magnitudes.view(nl.uint16)
+
+
+def _picked(data: nl.NkiTensor, columns: nl.NkiTensor) -> nl.NkiTensor:
+    picked = nl.ndarray(columns.shape, data.dtype)
+    nisa.nc_n_gather(picked, data, columns)
+    return picked
+
+
+def _filled(shape: tuple[int, ...], value: float) -> nl.NkiTensor:
+    tile = nl.ndarray(shape, nl.float32)
+    nisa.memset(tile, value, engine=nisa.engine.gpsimd)
+    return tile

@@ -1,0 +1,92 @@
+"""The tensors of a launch, as torch has them and as the kernel does: dense, and never int64."""
+
+from dataclasses import dataclass
+
+import torch
+
+from lowering.ir import Buffer
+from lowering.sizes import contiguous_strides
+from lowering.targets.nki.instructions import words
+from lowering.targets.nki.nest import nki_type
+from lowering.targets.nki.planning import NkiSchedule
+from lowering.targets.nki.selection import extent
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    outside: Buffer
+    inside: Buffer  # int32 where the values of an int64 tensor are known to fit
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int32 if self.inside.dtype == torch.int64 else self.inside.dtype
+
+    @property
+    def nki_type(self) -> str:
+        return nki_type(self.dtype)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """In the order of memory. An int64 element is a last dimension of two words."""
+        shape = self._dense_shape or (extent(self.inside),)
+        return (*shape, 2) if words(self.inside.dtype) == 2 else shape
+
+    @property
+    def description(self) -> str:
+        text = f"{self.nki_type.removeprefix('nl.')} {list(self.stored_shape)}"
+        if self._is_contiguous:
+            return text
+        buffer = self.outside
+        return f"{text}, the memory of a {list(buffer.shape)} with strides {list(buffer.strides)}"
+
+    @property
+    def as_argument(self) -> str:
+        text = self.name
+        if self._dense_shape is None:
+            text += f".as_strided(({extent(self.outside)},), (1,))"
+        elif not self._is_contiguous:
+            text += f".permute({self._order})"
+        if self.inside.dtype == torch.int64:
+            return f"{text}.flatten().view(torch.int32).view({self.stored_shape})"
+        text += "" if self.outside.shape else ".reshape(1)"
+        return text + (".int()" if self.outside.dtype == torch.int64 else "")
+
+    @property
+    def as_result(self) -> str:
+        """A view is detached, or autograd would not let the user write to it."""
+        text, shape = self.name, self.outside.shape
+        if self.outside.dtype == torch.int64:
+            text += ".view(torch.int64).squeeze(-1)" if words(self.inside.dtype) == 2 else ".long()"
+        if not self._is_contiguous:
+            text += f".permute({tuple(map(self._order.index, range(len(shape))))})"
+        text += "" if shape else ".reshape(())"
+        return text if text in (self.name, f"{self.name}.long()") else f"{text}.detach()"
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        dims, strides = range(len(self.outside.shape)), self.outside.strides
+        return tuple(dims if self._is_contiguous else sorted(dims, key=lambda d: -strides[d]))
+
+    @property
+    def _is_contiguous(self) -> bool:
+        return _fills_memory(self.outside.shape, self.outside.strides)
+
+    @property
+    def _dense_shape(self) -> tuple[int, ...] | None:
+        buffer = self.outside
+        shape, strides = (tuple(n[d] for d in self._order) for n in (buffer.shape, buffer.strides))
+        return shape if _fills_memory(shape, strides) else None
+
+
+def parameters(schedule: NkiSchedule) -> tuple[list[Parameter], list[Parameter]]:
+    """The inputs and the outputs."""
+    inside = (*schedule.inputs, *schedule.layout.kernel.outputs)
+    pairs = zip(schedule.kernel.buffer_names.items(), inside, strict=True)
+    found = [Parameter(name, outside, buffer) for (outside, name), buffer in pairs]
+    return found[: len(schedule.inputs)], found[len(schedule.inputs) :]
+
+
+def _fills_memory(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    dims = zip(shape, strides, contiguous_strides(shape), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in dims)

@@ -1,0 +1,184 @@
+"""What a layout would cost, from the IR and the documented rates. It is quick, to rank layouts.
+
+`kernel.inspect` applies the same rates to each instruction of the emitted source instead.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from lowering.ir import (
+    Axes,
+    Axis,
+    Const,
+    Dot,
+    Gather,
+    Iota,
+    Load,
+    Positions,
+    Reduce,
+    Stage,
+    Store,
+    TopK,
+    Value,
+    walk,
+)
+from lowering.schedules import Phase
+from lowering.targets.nki import costs
+from lowering.targets.nki.chips import PARTITIONS, TRN2, Engine
+from lowering.targets.nki.instructions import ACTIVATIONS, Instruction
+from lowering.targets.nki.layout import Layout
+
+MATMUL_COLUMNS = TRN2.matmul_columns
+# Assumed. It only breaks ties, in favour of the shorter program.
+_SECONDS_PER_INSTRUCTION = 5e-9
+
+
+class Estimate:
+    """Times are for trn2. Every tile of a pass counts as live, which leaves room for overlap."""
+
+    def __init__(self, layout: Layout, phases: Sequence[Phase]) -> None:
+        self.layout = layout
+        self.instructions: list[float] = []  # for each phase, in one trip of its innermost loop
+        self._busy: dict[Engine, float] = defaultdict(float)
+        self._bytes: Counter[Phase | None] = Counter()  # None for tiles that outlast their phase
+        self._issued = 0.0
+        steps, resident = 1, set()
+        for phase in phases:
+            columns = layout.column_loops(phase)
+            loops, issued = (*layout.row_loops, *columns), self._issued
+            for value in _computed_in(phase):
+                is_streamed = any(axis in columns for axis in _covered(value))
+                if is_streamed or value not in resident:
+                    self._phase = phase if is_streamed else None
+                    self._add(value, layout.partition, loops)
+                    resident.add(value)
+            trips = math.prod(map(layout.trips, loops))
+            self.instructions.append((self._issued - issued) / trips)
+            steps = max(steps, trips)
+        busiest, total = max(self._busy.values()), sum(self._busy.values())
+        # The other engines' work hides behind the busiest's, but for one step.
+        self.seconds = busiest + (total - busiest) / steps + self._issued * _SECONDS_PER_INSTRUCTION
+        self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
+
+    def _add(self, value: Value, partition: Axis | None, loops: Axes, steps: int = 1) -> None:
+        layout = self.layout
+        self._times = self._executions(_covered(value), loops) * steps
+        n = layout.width(_covered(value), partition)
+        if not isinstance(value, Const | Store | Positions | Stage):
+            self._bytes[self._phase] += n * value.dtype.itemsize
+        match value:
+            case Load() | Store():
+                self._transfer(value, partition)
+            case Dot():
+                self._product(value, loops)
+            case TopK():
+                self._search(value)
+            case Reduce():
+                self._bytes[None] += 8 * layout.width(value.axes, partition)
+                self._work(Engine.vector, n + costs.MIN_CYCLES, 2)
+            case Iota():
+                self._work(Engine.gpsimd, costs.gpsimd_cycles(n))
+            case Gather():
+                self._bytes[self._phase] += 4 * n
+                self._work(Engine.gpsimd, costs.gather_cycles(n))
+            case Instruction(op) if op in ACTIVATIONS:
+                self._work(Engine.scalar, n)
+            case Instruction("reciprocal"):
+                self._work(Engine.vector, costs.reciprocal_cycles(n))
+            case Instruction(op, args):
+                tiles = sum(bool(layout.free(arg.axes, partition)) for arg in args)
+                if op == "where":
+                    self._work(Engine.scalar, n)
+                    tiles -= 1
+                self._work(Engine.vector, n * max(1, tiles))
+            case _ if not isinstance(value, Const | Positions):
+                self._work(Engine.vector, n)
+
+    def _transfer(self, access: Load | Store, partition: Axis | None) -> None:
+        layout, index = self.layout, access.index
+        rows = min(PARTITIONS, layout.tiles[partition]) if partition else 1
+        looked_up = tuple(axis for found in index.lookups for axis in found.axes)
+        transfers = layout.width(looked_up, partition)
+        free = layout.free(access.axes, partition)
+        is_transposed = isinstance(access, Load) and layout.is_transposed(access, partition)
+        run = rows if is_transposed else 1
+        for axis in () if is_transposed else reversed(free):
+            if index.stride(axis) != run or axis in looked_up:
+                break
+            run *= layout.tiles[axis]
+        itemsize = access.buffer.dtype.itemsize
+        size = rows * layout.width(free, partition) * itemsize
+        seconds = costs.dma_seconds(TRN2, size, partitions=rows, run_bytes=run * itemsize)
+        if is_transposed:
+            seconds *= costs.dma_transpose_slowdown(from_hbm=True)
+        if index.lookups:
+            self._busy[Engine.sync] += self._times * transfers * costs.DMA_DESCRIPTOR_SECONDS
+        if isinstance(access, Store) and len(access.value.axes) < len(access.axes):
+            self._bytes[self._phase] += size // rows
+        self._busy[Engine.dma] += self._times * seconds
+        self._issued += self._times * (transfers + 5 * len(index.lookups))
+
+    def _product(self, dot: Dot, loops: Axes) -> None:
+        layout, depth = self.layout, self.layout.depth
+        loops = (*loops, *layout.looped(dot.over))
+        steps = math.ceil(layout.tiles[depth] / PARTITIONS)
+        for factor in layout.factors(dot):
+            for value in walk([factor]):
+                self._add(value, depth, loops, steps)
+            held = layout.width(factor.axes, depth) * factor.dtype.itemsize
+            self._bytes[None] += (steps - 1) * held
+        assert layout.partition
+        m, n = layout.tiles[layout.partition], layout.width(dot.axes, layout.partition)
+        self._times = self._executions((*dot.axes, *dot.over), loops)
+        pieces = math.ceil(n / MATMUL_COLUMNS)
+        cycles = costs.matmul_cycles(m, n, float32=dot.left.dtype == torch.float32)
+        self._work(Engine.tensor, steps * cycles, steps * pieces)
+        self._work(Engine.scalar, n, pieces)
+        self._bytes[self._phase] += 4 * n
+
+    def _search(self, topk: TopK) -> None:
+        """Follows the library's routine, which searches the groups of a long row first."""
+        layout, k = self.layout, topk.k
+        n = layout.width(topk.over, layout.partition)
+        searches = layout.width(topk.axes, layout.partition) // k
+        rounds = math.ceil(k / 8)
+
+        def scan(width: float) -> float:
+            return width + rounds * (2 * max(width, costs.MIN_CYCLES) + costs.MIN_CYCLES)
+
+        cycles = min(scan(n), 2.5 * n + 2 * scan(math.sqrt(n * k)) + scan(k))
+        is_merged = bool(layout.looped(topk.over))
+        scans = (3 if cycles < scan(n) else 1) + is_merged
+        repeats = searches * (3 if topk.dtype == torch.int32 else 1)
+        instructions = scans * (12 + 4 * rounds) + 5 * math.ceil(n / 2048)
+        self._work(Engine.vector, repeats * (cycles + is_merged * scan(2 * k)))
+        self._work(Engine.scalar, repeats * 3 * n, repeats * instructions)
+        self._bytes[None] += 8 * k * searches
+        keys = (16 if topk.dtype == torch.int32 else 4) * max(n, 2 * k * is_merged)
+        reordered = n * searches * topk.dtype.itemsize if len(topk.value.axes) > 2 else 0
+        self._bytes[self._phase] += keys + reordered + 8 * min(n, 2048) + (12 + 32 * is_merged) * k
+
+    def _executions(self, axes: Iterable[Axis], loops: Axes) -> float:
+        """A value is computed inside the innermost loop that it depends on."""
+        depth = max((loops.index(axis) + 1 for axis in axes if axis in loops), default=0)
+        return math.prod(map(self.layout.trips, loops[:depth]))
+
+    def _work(self, engine: Engine, cycles: float, instructions: int = 1) -> None:
+        self._busy[engine] += self._times * costs.seconds(TRN2, engine, cycles)
+        self._issued += self._times * instructions
+
+
+def _computed_in(phase: Phase) -> list[Value]:
+    def is_earlier(value: Value) -> bool:
+        return isinstance(value, Stage) and value not in phase.members
+
+    reached = walk(phase.members, stop=is_earlier)
+    return [value for value in reached if isinstance(value, Dot) or not is_earlier(value)]
+
+
+def _covered(value: Value) -> Axes:
+    """The axes that computing a value runs over."""
+    return (*value.value.axes, *value.over) if isinstance(value, Reduce | TopK) else value.axes

@@ -1,0 +1,76 @@
+"""The values of a kernel after instruction selection, each about one instruction of the chip.
+
+The engines compute in float32 whatever they read, so a value's type only says how its tile stores
+it. Any of them can be an operand without a cast.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from lowering.ir import Iota, Map, Positions, Reduce, Value
+
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+LOGICAL = ("logical_and", "logical_or", "logical_xor")
+ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum", *COMPARISONS, *LOGICAL)
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+ACTIVATIONS = ("abs", "relu", "exp", "tanh", "sigmoid", "erf", "log", "sqrt", "rsqrt")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Instruction(Map):
+    """An operator of `nki.language`, or one of these:
+
+    - `copy` converts, rounding to even, and `bits` reads a tile as another type of its size.
+    - `where` and `reciprocal` are what they say.
+    - `pack` makes an integer of its 16-bit limbs, lowest first.
+    - `check` is its first argument, and fails the launch unless the second is true throughout.
+    """
+
+    type: torch.dtype
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Limb(Value):
+    """Sixteen bits of an integer, counted from the lowest. The highest limb has the sign."""
+
+    value: Value
+    number: int
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+
+class Count(Iota):
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.int32
+
+
+class Columns(Positions):
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.uint32
+
+
+class Accumulate(Reduce):
+    """A reduction of values of any type. NaN is undefined in a maximum or a minimum."""
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+
+def stored_as(dtype: torch.dtype) -> torch.dtype:
+    """The type of a tile. That of an int64 value holds two words for each element."""
+    return {torch.bool: torch.uint8, torch.int64: torch.int32}.get(dtype, dtype)
+
+
+def words(dtype: torch.dtype) -> int:
+    return 2 if dtype == torch.int64 else 1

@@ -1,0 +1,178 @@
+"""Exact integers on engines that compute in float32.
+
+Every integer has known bounds. One that stays within 2**24 is a single float. A wider one is a
+tuple of limbs, lowest first: 16 unsigned bits each, and the signed rest in the last.
+"""
+
+from functools import reduce
+
+import torch
+
+from lowering.ir import MAX, SUM, Axes, Const, Reducer, Value, volume
+from lowering.refusal import Refusal
+from lowering.targets.nki.floats import Floats
+from lowering.targets.nki.instructions import Limb
+
+Limbs = tuple[Value, ...]
+EXACT = 2**24
+BASE = 2**16
+NO_INT64 = "the chip has no int64, and these integers may need more than 32 bits"
+
+
+class Integers:
+    def __init__(self, floats: Floats) -> None:
+        self.f = floats
+
+    def span(self, x: Limbs) -> tuple[int, int]:
+        low, high = map(int, self.f.bounds[x[-1]])
+        unit = BASE ** (len(x) - 1)
+        return low * unit, (high + 1) * unit - 1
+
+    def fits(self, x: Limbs, dtype: torch.dtype) -> bool:
+        low, high = self.span(x)
+        return torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max
+
+    def constant(self, number: int) -> Limbs:
+        if abs(number) <= EXACT:
+            return (self.f.value(number),)
+        return (self.f.value(number % BASE), *self.constant(number // BASE))
+
+    def unpack(self, x: Value, low: int, high: int) -> Limbs:
+        """The integers that a tile holds."""
+        if max(-low, high) <= EXACT and x.dtype != torch.int64:
+            return (self.f.bounded(x, low, high),)
+        top = x.dtype.itemsize // 2 - 1
+        lower = (self.f.bounded(Limb(x, number), 0, BASE - 1) for number in range(top))
+        return (*lower, self.f.bounded(Limb(x, top), low // BASE**top, high // BASE**top))
+
+    def pack(self, x: Limbs, dtype: torch.dtype) -> Value:
+        if len(x) == 1 and dtype != torch.int64:
+            return self.f.convert(x[0], dtype)
+        return self.f.apply("pack", *self._resized(x, dtype.itemsize // 2), dtype=dtype)
+
+    def as_float(self, x: Limbs) -> Value:
+        """Rounded if need be, which never changes the sign."""
+        return reduce(
+            lambda high, low: self.f.apply("add", self.f.apply("multiply", high, BASE), low),
+            reversed(x),
+        )
+
+    def single(self, x: Limbs) -> Value:
+        if len(x) > 1:
+            raise Refusal("the chip computes this in float32, which is exact only up to 2**24")
+        return x[0]
+
+    def from_float(self, x: Value) -> Limbs:
+        """As int32, truncated. What does not fit gives the lowest, as it does on x86."""
+        fits = self.f.apply("less", self.f.apply("abs", x), 2.0**31)
+        whole = self.f.where(fits, self.f.whole("trunc", x), -(2.0**31))
+        return self.unpack(self.f.convert(whole, torch.int32), -(2**31), 2**31 - 1)
+
+    def wrap(self, x: Limbs, dtype: torch.dtype) -> Limbs:
+        limits, count = torch.iinfo(dtype), max(1, dtype.itemsize // 2)
+        if len(x) <= count and self.fits(x, dtype):
+            return x
+        *lower, top = self._resized(x, count)
+        modulus = min(BASE, 2**limits.bits)
+        bias = modulus // 2 if limits.min else 0
+        top = self.divide(top, modulus)[1]
+        if bias:
+            is_negative = self.f.apply("greater_equal", top, bias)
+            top = self.f.apply("subtract", top, self.f.apply("multiply", is_negative, modulus))
+        return (*lower, self.f.bounded(top, -bias, modulus - bias - 1))
+
+    def divide(self, x: Value, divisor: int) -> tuple[Value, Value]:
+        """The quotient and the remainder, with Python's signs."""
+        f = self.f
+        low, high = self.span((x,))
+        if low // divisor == high // divisor:
+            quotient = f.value(low // divisor)
+            return quotient, f.apply("subtract", x, low - low % divisor) if low // divisor else x
+        if max(-low, high) + 2 * divisor > EXACT // 2 and divisor & (divisor - 1):
+            raise Refusal("the chip divides in float32, which is exact only up to 2**23")
+        nearest = f.convert(f.apply("multiply", x, 1 / divisor), torch.int32)
+        is_over = f.apply("greater", f.apply("multiply", nearest, divisor), x)
+        quotient = f.bounded(f.apply("subtract", nearest, is_over), low // divisor, high // divisor)
+        remainder = f.apply("subtract", x, f.apply("multiply", quotient, divisor))
+        return quotient, f.bounded(remainder, 0, divisor - 1)
+
+    def arithmetic(self, op: str, x: Limbs, y: Limbs) -> Limbs:
+        """`add`, `subtract` or `multiply`, before wrapping."""
+        if len(x) == len(y) == 1 and self._within(result := self.f.apply(op, *x, *y), EXACT):
+            return (result,)
+        count = max(2, len(x), len(y))
+        if op != "multiply":
+            pairs = zip(self._resized(x, count), self._resized(y, count), strict=True)
+            return self._carry([self.f.apply(op, *pair) for pair in pairs])
+        x, y = sorted((x, y), key=lambda limbs: -max(map(abs, self.span(limbs))))
+        if not self.fits(x, torch.int32):
+            raise Refusal(NO_INT64)
+        return self._carry([self.f.apply(op, a, self.single(y)) for a in self._resized(x, count)])
+
+    def compare(self, op: str, x: Limbs, y: Limbs) -> Value:
+        if len(x) == len(y) == 1:
+            return self.f.apply(op, *x, *y)
+        differences = tuple(self.f.apply("subtract", *pair) for pair in self._pairs(x, y))
+        return self.f.apply(op, self.as_float(differences), 0)
+
+    def where(self, test: Value, x: Limbs, y: Limbs) -> Limbs:
+        return tuple(self.f.where(test, *pair) for pair in self._pairs(x, y))
+
+    def extreme(self, op: str, x: Limbs, y: Limbs) -> Limbs:
+        if len(x) == len(y) == 1:
+            return (self.f.apply(op, *x, *y),)
+        return self.where(self.compare("greater" if op == "maximum" else "less", x, y), x, y)
+
+    def bitwise(self, op: str, x: Limbs, y: Limbs) -> Limbs:
+        def word(limb: Value) -> Value:
+            if isinstance(limb, Const):
+                return self.f.intern(Const(int(limb.number), torch.int32))
+            return self.f.convert(limb, torch.int32)
+
+        results = []
+        for pair in self._pairs(x, y):
+            ends = [end for limb in pair for end in self.span((limb,))]
+            limit = 2 ** max(abs(end).bit_length() for end in ends)
+            result = self.f.apply(op, *map(word, pair), dtype=torch.int32)
+            results.append(self.f.bounded(result, -limit if min(ends) < 0 else 0, limit - 1))
+        return self._carry(results)
+
+    def reduce(self, reducer: Reducer, x: Limbs, over: Axes) -> Limbs:
+        if not self.fits(x, torch.int32):
+            raise Refusal(NO_INT64)
+        if reducer is SUM:
+            count = volume(over)
+            sums = [self.f.reduce(SUM, limb, over) for limb in x]
+            for total, limb in zip(sums, x, strict=True):
+                self.f.bounded(total, *(end * count for end in self.span((limb,))))
+            return self._carry(sums)
+        top = self.f.reduce(reducer, x[-1], over)
+        if len(x) == 1:
+            return (top,)
+        loser = 0 if reducer is MAX else BASE - 1
+        contenders = self.f.where(self.f.apply("equal", x[1], top), x[0], loser)
+        return self.f.reduce(reducer, contenders, over), top
+
+    def _pairs(self, x: Limbs, y: Limbs) -> list[tuple[Value, Value]]:
+        count = max(len(x), len(y))
+        return list(zip(self._resized(x, count), self._resized(y, count), strict=True))
+
+    def _resized(self, x: Limbs, count: int) -> Limbs:
+        """With more limbs, or with the higher ones dropped."""
+        while len(x) < count:
+            x = (*x[:-1], *reversed(self.divide(x[-1], BASE)))
+        return x[:count]
+
+    def _carry(self, raw: list[Value]) -> Limbs:
+        for number, limb in enumerate(raw):
+            if not self._within(limb, EXACT):
+                raise Refusal("the chip computes this in float32, which is exact only up to 2**24")
+            if number + 1 < len(raw):
+                carry, raw[number] = self.divide(limb, BASE)
+                if self.f.bounds[carry] != (0, 0):
+                    raw[number + 1] = self.f.apply("add", raw[number + 1], carry)
+        return tuple(raw)
+
+    def _within(self, x: Value, limit: int) -> bool:
+        """Strictly, since the bounds of a constant are known only after it was rounded."""
+        return max(map(abs, self.f.bounds[x])) < limit

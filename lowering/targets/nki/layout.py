@@ -1,0 +1,218 @@
+"""How a kernel's axes lie on the chip, and the layouts that are worth estimating.
+
+One row axis goes across the partitions. Each other axis has a tile size: a piece of that size lies
+along the free dimension, and a loop visits the pieces. So a reduction never crosses partitions.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from lowering.ir import (
+    Axes,
+    Axis,
+    Dot,
+    Gather,
+    Index,
+    Kernel,
+    Load,
+    Store,
+    TopK,
+    Value,
+    ordered,
+    volume,
+    without,
+)
+from lowering.ir.rewrite import Rewriter
+from lowering.schedules import Phase
+from lowering.targets.nki.chips import MAX_SEARCH_WIDTH, PARTITIONS
+
+MOST_FREE_AXES = 3
+MOST_LOOKUPS = 64  # in a tile's row: each takes a transfer of its own
+DEPTH_TILE = 1024  # of a product whose operands do not fit whole
+WIDTHS = (MAX_SEARCH_WIDTH, 8192, 4096, 2048, 1024, 512, 128, 32, 8)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    kernel: Kernel
+    partition: Axis | None
+    order: Axes  # within a tile, outermost first, as in memory
+    tiles: Mapping[Axis, int]
+
+    @property
+    def row_loops(self) -> Axes:
+        """The partitions come last, so that what they all share is loaded outside their loop."""
+        rows = sorted(self.kernel.rows, key=lambda axis: axis is self.partition)
+        return self.looped(rows)
+
+    @property
+    def depth(self) -> Axis:
+        """The axis that lies across the partitions in the operands of the product."""
+        assert self.kernel.dot
+        return _depth(self.kernel.dot)
+
+    def column_loops(self, phase: Phase) -> Axes:
+        """A search takes its pieces in the order in which it counts positions."""
+        searched = [a for each in phase.members if isinstance(each, TopK) for a in each.over]
+        return self.looped(dict.fromkeys([*searched, *without(phase.axes, self.kernel.rows)]))
+
+    def looped(self, axes: Iterable[Axis]) -> Axes:
+        return tuple(axis for axis in axes if self.tiles[axis] < axis.size)
+
+    def trips(self, axis: Axis) -> int:
+        return math.ceil(axis.size / self.tiles[axis])
+
+    def free(self, axes: Axes, partition: Axis | None) -> Axes:
+        return tuple(
+            a for a in self.order if a in axes and a is not partition and self.tiles[a] > 1
+        )
+
+    def width(self, axes: Axes, partition: Axis | None) -> int:
+        return math.prod(self.tiles[axis] for axis in self.free(axes, partition))
+
+    def factors(self, dot: Dot) -> tuple[Value, Value]:
+        """The stationary operand, whose rows become the partitions, and the moving one."""
+        return (dot.left, dot.right) if self.partition in dot.left_axes else (dot.right, dot.left)
+
+    def is_transposed(self, load: Load, partition: Axis | None) -> bool:
+        """Whether memory runs across the partitions, in a way that a DMA transpose takes."""
+        index, free = load.index, self.free(load.axes, partition)
+        if not (partition and free and index.stride(partition) == 1) or index.lookups:
+            return False
+        return (
+            load.dtype.itemsize in (2, 4)
+            and index.stride(free[-1]) > 1
+            and all(
+                self.tiles[b] == b.size and index.stride(a) == index.stride(b) * b.size
+                for a, b in pairwise(free)
+            )
+        )
+
+
+def layouts(kernel: Kernel) -> Iterator[Iterator[Layout]]:
+    """Families of layouts. Each goes from the widest tiles to the narrowest."""
+    dot = kernel.dot
+    is_rowwise = any(isinstance(value, TopK | Gather) for value in kernel.values)
+    for row in kernel.rows:
+        if dot and row not in dot.batch_axes:
+            for packs_rows in {False, not is_rowwise}:
+                for depth in {_depth(dot).size, min(_depth(dot).size, DEPTH_TILE)}:
+                    yield _family(kernel, row, packs_rows, depth)
+        elif not dot:
+            yield _family(kernel, row, packs_rows=False)
+            if not is_rowwise and len(kernel.rows) > 1:
+                yield _family(kernel, row, packs_rows=True)
+            if not is_rowwise and row.size >= 2 * PARTITIONS:
+                yield _family(*_folded(kernel, row), packs_rows=True)
+    if not kernel.rows and not dot:
+        yield _family(kernel, None, packs_rows=False)
+
+
+def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis]:
+    """Deal a long row axis out to the partitions.
+
+    Where it does not divide evenly, the stretches overlap: a few rows are computed twice, and
+    written twice with the same result.
+    """
+    stride = row.size // PARTITIONS
+    stretch = Axis(PARTITIONS, f"{row.name}_stretch")
+    within = Axis(row.size - stride * (PARTITIONS - 1), row.name, serial=row.serial)
+    rewrite = Rewriter({row: Index({stretch: stride, within: 1})})
+    stores = tuple(map(rewrite, kernel.stores))
+    return replace(kernel, stores=stores, rows=ordered(rewrite.axes(kernel.rows))), stretch
+
+
+def _family(
+    kernel: Kernel, partition: Axis | None, packs_rows: bool, depth: int = 0
+) -> Iterator[Layout]:
+    """With `packs_rows`, a tile may hold several rows in each partition."""
+    order = _memory_order(kernel)
+    fixed = _fixed_tiles(kernel, partition, depth)
+    if fixed is None:
+        return
+    if not packs_rows:
+        fixed = dict.fromkeys(kernel.rows, 1) | fixed
+    searched = [a for s in kernel.stages if isinstance(s, TopK) for a in reversed(s.over)]
+    columns = without(reversed(order), kernel.rows)
+    by_priority = without(dict.fromkeys([*searched, *columns, *reversed(order)]), fixed)
+    across = (partition, *(kernel.dot.over if kernel.dot else ()))
+    shapes = {frozenset(value.axes).difference(across) for value in kernel.values}
+    lookups = {
+        frozenset(axis for found in value.index.lookups for axis in found.axes).difference(across)
+        for value in kernel.values
+        if isinstance(value, Load)
+    }
+    previous = None
+    for width in WIDTHS:
+        tiles = dict(fixed)
+        limits = [(shape, width) for shape in shapes]
+        limits += [(shape, MOST_LOOKUPS) for shape in lookups]
+        for axis in by_priority:
+            room = min((_room(shape, tiles, n) for shape, n in limits if axis in shape), default=1)
+            tiles[axis] = _even_tile(axis.size, room)
+        layout = Layout(kernel, partition, order, tiles)
+        if tiles != previous and _is_legal(layout, shapes):
+            yield layout
+        previous = tiles
+
+
+def _fixed_tiles(kernel: Kernel, partition: Axis | None, depth: int) -> dict[Axis, int] | None:
+    """The tile sizes that leave no choice, or None if they conflict."""
+    kept = (axis for stage in kernel.stages if stage is not kernel.dot for axis in stage.axes)
+    gathered = (axis for value in kernel.values if isinstance(value, Gather) for axis in value.over)
+    tiles = {axis: axis.size for axis in without((*kept, *gathered), kernel.rows)}
+    if dot := kernel.dot:
+        stationary = dot.left if partition in dot.left_axes else dot.right
+        if any(axis in tiles for axis in stationary.axes):
+            return None
+        tiles |= dict.fromkeys(stationary.axes, 1) | {_depth(dot): depth}
+    if partition:
+        tiles[partition] = min(partition.size, PARTITIONS)
+    return tiles
+
+
+def _room(shape: frozenset[Axis], tiles: Mapping[Axis, int], width: int) -> int:
+    taken = [tiles[axis] for axis in shape if tiles.get(axis, 1) > 1]
+    return 1 if len(taken) >= MOST_FREE_AXES else max(1, width // math.prod(taken))
+
+
+def _even_tile(size: int, most: int) -> int:
+    """The size of the fewest pieces, about equal so that the last is no sliver."""
+    tile = math.ceil(size / math.ceil(size / most))
+    return tile if size % tile == 0 else min(most, math.ceil(tile / 64) * 64)
+
+
+def _is_legal(layout: Layout, shapes: Iterable[frozenset[Axis]]) -> bool:
+    tiles, kernel = layout.tiles, layout.kernel
+    for shape in shapes:
+        sizes = [tiles[axis] for axis in shape if tiles[axis] > 1]
+        if len(sizes) > MOST_FREE_AXES or math.prod(sizes) > MAX_SEARCH_WIDTH:
+            return False
+    searches = [stage for stage in kernel.stages if isinstance(stage, TopK)]
+    for search in searches:
+        # Each piece has to be a run of consecutive positions, and the first has to hold k.
+        sizes = [tiles[axis] for axis in search.over]
+        first = next((at for at, size in enumerate(sizes) if size > 1), len(sizes))
+        if math.prod(sizes[first + 1 :]) != volume(search.over[first + 1 :]):
+            return False
+        if math.prod(sizes) < search.k:
+            return False
+    streamed = {layout.looped(search.over) for search in searches}
+    return len(streamed) == len(set(map(frozenset, streamed)))
+
+
+def _memory_order(kernel: Kernel) -> Axes:
+    accesses = [value for value in kernel.values if isinstance(value, Load | Store)]
+    accesses.sort(key=lambda access: -volume(access.axes))
+
+    def stride(axis: Axis) -> int:
+        return abs(next(filter(None, (access.index.stride(axis) for access in accesses)), 0))
+
+    reduced = (axis for stage in kernel.stages for axis in stage.over)
+    return tuple(sorted(ordered((*kernel.axes, *kernel.rows, *reduced)), key=stride, reverse=True))
+
+
+def _depth(dot: Dot) -> Axis:
+    return max(dot.over, key=lambda axis: axis.size)

@@ -1,0 +1,143 @@
+"""Chooses a kernel's layout, whether to split it, and which loops to roll."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+
+from lowering.ir import Axes, Axis, Buffer, Kernel, TopK, stages_used, volume, without
+from lowering.passes.split import can_split, split
+from lowering.refusal import Refusal
+from lowering.schedules import Constraint, Grid, MatrixUnit, Schedule, Tiling, Vector, phases
+from lowering.sizes import Sizes
+from lowering.targets.nki.chips import CHIPS, PARTITIONS
+from lowering.targets.nki.estimate import Estimate
+from lowering.targets.nki.layout import Layout, layouts
+from lowering.targets.nki.selection import Spans, select_instructions
+
+# NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
+MOST_UNROLLED = 8192
+SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
+LAUNCH_SECONDS = 20e-6  # assumed: what a split has to save for each kernel that it adds
+_FEW_ROWS = PARTITIONS // 4
+_WIDTHS_TRIED = 4
+
+
+class Rolled(Tiling):
+    """A loop that the chip runs. Its iterations do not overlap, so each holds many tiles."""
+
+    label = "block"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NkiSchedule(Schedule):
+    layout: Layout  # of the kernel after instruction selection
+    inputs: tuple[Buffer, ...]
+    seconds: float
+
+
+def plan(kernel: Kernel, sizes: Sizes) -> list[NkiSchedule]:
+    choices, refusals = [], []
+    for kernels in ([kernel], *_splits(kernel, sizes)):
+        try:
+            choices.append(_schedules(kernels))
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if not choices:
+        raise refusals[0]
+    return min(choices, key=lambda launches: sum(s.seconds + LAUNCH_SECONDS for s in launches))
+
+
+def _splits(kernel: Kernel, sizes: Sizes) -> list[list[Kernel]]:
+    """Few rows leave most partitions idle. The parts of a long axis can fill them."""
+    if volume(kernel.rows) > _FEW_ROWS:
+        return []
+    depth = kernel.dot.over if kernel.dot else ()
+    axes = [axis for axis in without(kernel.axes, depth) if can_split(kernel, axis)]
+    axes = [axis for axis in axes if axis.size >= _FEW_ROWS]
+    found = (split(kernel, axis, PARTITIONS, sizes) for axis in axes)
+    return [kernels for kernels in found if len(kernels) > 1]
+
+
+def _schedules(kernels: list[Kernel]) -> list[NkiSchedule]:
+    spans: Spans = {}
+    schedules = []
+    for kernel in kernels:
+        selection = select_instructions(kernel, spans)
+        spans = {**spans, **selection.spans}
+        estimate = _best_layout(selection.kernel)
+        layout = estimate.layout
+        schedules.append(
+            NkiSchedule(
+                kernel,
+                _constraints(estimate),
+                _matrix_unit(layout),
+                layout=layout,
+                inputs=selection.inputs,
+                seconds=estimate.seconds,
+            )
+        )
+    return schedules
+
+
+def _best_layout(kernel: Kernel) -> Estimate:
+    found: list[Estimate] = []
+    for family in layouts(kernel):
+        estimates = (Estimate(layout, phases(layout.kernel)) for layout in family)
+        found += islice(
+            (each for each in estimates if each.sbuf_bytes <= SBUF_BYTES), _WIDTHS_TRIED
+        )
+    if found:
+        return min(found, key=lambda estimate: estimate.seconds)
+    if kernel.dot and not set(kernel.rows) - set(kernel.dot.batch_axes):
+        raise Refusal("the product would have to be reduced across partitions")
+    k = max((stage.k for stage in kernel.stages if isinstance(stage, TopK)), default=0)
+    if k > 1024:
+        raise Refusal(f"the best {k} of each row do not fit in SBUF beside the row")
+    raise Refusal("no tiling suits all its stages and fits in SBUF")
+
+
+def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
+    layout = estimate.layout
+    kernel = layout.kernel
+    unrolled: dict[Axis, int] = {}
+
+    def unroll(loops: Axes, instructions: float) -> float:
+        for axis in reversed(loops):
+            trips = layout.trips(axis)
+            most = max(1, int(MOST_UNROLLED // max(1, instructions)))
+            even = math.ceil(trips / math.ceil(trips / most))
+            # A block that divides the axis needs no second copy of its body for the rest.
+            exact = (n for n in range(most, most // 2, -1) if trips % n == 0)
+            count = trips if trips <= most else next(exact, even)
+            unrolled[axis] = min(count, unrolled.get(axis, trips))
+            instructions *= unrolled[axis]
+        return instructions
+
+    body = 0.0
+    for phase, instructions in zip(phases(kernel), estimate.instructions, strict=True):
+        used = stages_used(operand for member in phase.members for operand in member.operands)
+        depth = layout.looped(kernel.dot.over) if kernel.dot and kernel.dot in used else ()
+        instructions /= math.prod(map(layout.trips, depth))
+        body += unroll((*layout.column_loops(phase), *depth), instructions)
+    unroll(layout.row_loops, body)
+
+    constraints: list[Constraint] = []
+    for axis in layout.looped(layout.order):
+        tile = layout.tiles[axis]
+        if unrolled.get(axis, math.inf) < layout.trips(axis):
+            constraints.append(Rolled(axis, tile * unrolled[axis]))
+        constraints.append((Grid if axis in kernel.rows else Tiling)(axis, tile))
+    return tuple(constraints)
+
+
+def _matrix_unit(layout: Layout) -> MatrixUnit | None:
+    if not (dot := layout.kernel.dot):
+        return None
+    assert layout.partition
+    stationary, _ = layout.factors(dot)
+    columns = without(dot.axes, stationary.axes)[-1]
+    return MatrixUnit(
+        rows=Vector(layout.partition, layout.tiles[layout.partition]),
+        columns=Vector(columns, layout.tiles[columns]),
+        depth=Vector(layout.depth, min(PARTITIONS, layout.tiles[layout.depth])),
+    )

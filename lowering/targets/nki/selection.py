@@ -1,0 +1,303 @@
+"""Instruction selection: rewrites a kernel with the operators and types that the chip has."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowering import ir
+from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
+from lowering.ir.dtypes import HALVES, extremes
+from lowering.ir.rewrite import Rewriter
+from lowering.refusal import Refusal
+from lowering.targets.nki.floats import Floats
+from lowering.targets.nki.instructions import Columns, Count, stored_as, words
+from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
+
+Spans = Mapping[Buffer, tuple[int, int]]
+
+_NAMES = {
+    **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"},
+    **{"gt": "greater", "ge": "greater_equal", "add": "add", "sub": "subtract", "mul": "multiply"},
+}
+_ROUNDINGS = ("round", "floor", "ceil", "trunc")
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The rewritten kernel. An int64 buffer whose values fit has become an int32 one."""
+
+    kernel: Kernel
+    inputs: tuple[Buffer, ...]  # for those of the original kernel, in order
+    spans: Spans  # the bounds of the original kernel's int64 results that fit
+
+
+def check_value(value: Value) -> None:
+    if value.dtype == torch.float64:
+        raise Refusal("the chip has no float64")
+    if isinstance(value, ir.Dot) and not value.dtype.is_floating_point:
+        raise Refusal("the chip has no product of integer matrices")
+    if isinstance(value, ir.Map) and value.op in ("sin", "cos"):
+        raise Refusal("the chip's sine is valid only between -pi and pi, and it has no cosine")
+
+
+def select_instructions(kernel: Kernel, spans: Spans) -> Selection:
+    """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
+    if any(extent(buffer) * words(buffer.dtype) >= 2**31 for buffer in kernel.buffer_names):
+        raise Refusal("NKI counts in 32 bits, so a tensor has fewer than 2**31 elements")
+    selector = _Selector(_without_limits(kernel), spans)
+    stores = tuple(map(selector.store, selector.kernel.stores))
+    inputs = tuple(selector.narrowed.get(buffer, buffer) for buffer in kernel.inputs)
+    return Selection(replace(kernel, stores=stores), inputs, selector.result_spans)
+
+
+def extent(buffer: Buffer) -> int:
+    """The elements from a buffer's first to its last."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True))
+
+
+def _without_limits(kernel: Kernel) -> Kernel:
+    """Make the parts of a split equally long, since they lie side by side on the partitions.
+
+    All but the last then run on into the next, which a sum or a ranking has to mask.
+    """
+    cut = next((axis for axis in kernel.axes if axis.limit is not None), None)
+    if cut is None:
+        return kernel
+    part = next(axis for axis in kernel.rows if axis.symbol in cut.length.free_symbols)
+    whole = Axis(cut.size, cut.name, serial=cut.serial)
+
+    def compare(op: str, axis: Axis, number: int) -> Value:
+        return ir.Map(op, (ir.Iota(Index.of(axis)), ir.Const(number, torch.int64)))
+
+    length = int(cut.length.subs(part.symbol, 0))
+    is_own = ir.Map("or", (compare("lt", whole, length), compare("eq", part, part.size - 1)))
+
+    def mask(_: Value, stage: Value) -> Value:
+        match stage:
+            case ir.Reduce(over, value, ir.SUM) if whole in over:
+                filler: float = 0
+            case ir.TopK(over, value, rank, largest) if whole in over and rank:
+                filler = extremes(value.dtype)[not largest]
+                filler = math.nan if filler == math.inf and not stage.nan_first else filler
+            case _:
+                return stage
+        return replace(stage, value=ir.Map("where", (is_own, value, ir.Const(filler, value.dtype))))
+
+    rewrite = Rewriter({cut: Index({whole: 1})}, mask)
+    return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
+
+
+class _Selector:
+    """A float or a boolean becomes one value, and an integer its limbs."""
+
+    def __init__(self, kernel: Kernel, spans: Spans) -> None:
+        self.kernel = kernel
+        self.spans = spans
+        self.narrowed = {buffer: replace(buffer, dtype=torch.int32) for buffer in spans}
+        self.result_spans: dict[Buffer, tuple[int, int]] = {}
+        self.f = Floats()
+        self.i = Integers(self.f)
+        self.searches: dict[Value, ir.TopK] = {}
+        self.decisive = _decisive_values(kernel)
+        self.results: dict[Value, Limbs] = {}
+        for value in kernel.values:
+            if not isinstance(value, ir.Store):
+                check_value(value)
+                self.results[value] = self._select(value)
+
+    def store(self, store: ir.Store) -> ir.Store:
+        buffer, x = store.buffer, self.results[store.value]
+        if not _is_integer(buffer.dtype):
+            return replace(store, value=self.f.convert(x[0], buffer.dtype))
+        if buffer.dtype == torch.int64 and self.i.fits(x, torch.int32):
+            self.result_spans[buffer] = self.i.span(x)
+            buffer = replace(buffer, dtype=torch.int32)
+        return ir.Store(buffer, store.index, self.i.pack(x, buffer.dtype))
+
+    def _select(self, value: Value) -> Limbs:
+        f, i, results = self.f, self.i, self.results
+        match value:
+            case ir.Const(number, dtype):
+                return i.constant(int(number)) if _is_integer(dtype) else (f.value(number),)
+            case ir.Iota(index):
+                return self._count(index)
+            case ir.Load():
+                return self._load(value)
+            case ir.Broadcast(source):
+                return results[source]
+            case ir.Cast(source, dtype):
+                return self._cast(source, dtype)
+            case ir.Map("where", (test, chosen, otherwise)):
+                (mask,), x, y = results[test], results[chosen], results[otherwise]
+                if _is_integer(value.dtype):
+                    return i.where(mask, x, y)
+                return (f.where(mask, x[0], y[0], stored_as(value.dtype)),)
+            case ir.Map(op, args) if _is_integer(args[0].dtype):
+                found = self._integer_map(op, *(results[arg] for arg in args))
+                return i.wrap(found, value.dtype) if _is_integer(value.dtype) else found
+            case ir.Map(op, args):
+                return (self._float_map(value, *(results[arg][0] for arg in args)),)
+            case ir.InRange(source, size):
+                return (self._checked(results[source], size),)
+            case ir.Reduce(over, source, reducer):
+                if _is_integer(value.dtype):
+                    return i.wrap(i.reduce(reducer, results[source], over), value.dtype)
+                return (f.reduce(reducer, results[source][0], over),)
+            case ir.TopK():
+                return self._topk(value)
+            case ir.Positions(topk):
+                return i.unpack(f.intern(Columns(self.searches[topk])), 0, volume(topk.over) - 1)
+            case ir.Dot(over, left, right):
+                factors = (f.convert(results[x][0], x.dtype) for x in (left, right))
+                return (f.intern(ir.Dot(over, *factors)),)
+            case ir.Gather():
+                return self._gather(value)
+        raise Refusal(f"the target has no {type(value).__name__}")
+
+    def _count(self, index: Index) -> Limbs:
+        if not index.terms:
+            return self.i.constant(index.constant)
+        reaches = [stride * (axis.size - 1) for axis, stride in index.strides.items()]
+        low = index.constant + sum(reach for reach in reaches if reach < 0)
+        high = index.constant + sum(reach for reach in reaches if reach > 0)
+        if max(-low, high) >= 2**31:
+            raise Refusal(NO_INT64)
+        return self.i.unpack(self.f.intern(Count(index)), low, high)
+
+    def _load(self, load: ir.Load) -> Limbs:
+        def variable(name: Axis | Value) -> Index:
+            return Index.of(name if isinstance(name, Axis) else self.i.single(self.results[name]))
+
+        if load.index.lookups and min(load.index.strides.values(), default=0) < 0:
+            raise Refusal("an indirect transfer cannot run backwards")
+        buffer = self.narrowed.get(load.buffer, load.buffer)
+        tile = self.f.intern(ir.Load(buffer, load.index.substitute(variable)))
+        if load.dtype.is_floating_point:
+            return (tile,)
+        low, high = self.spans.get(load.buffer) or extremes(load.dtype)
+        return self.i.unpack(tile, int(low), int(high))
+
+    def _cast(self, source: Value, dtype: torch.dtype) -> Limbs:
+        x = self.results[source]
+        if _is_integer(dtype):
+            if source.dtype.is_floating_point:
+                if dtype == torch.int64:
+                    raise Refusal(NO_INT64)
+                x = self.i.from_float(x[0])
+            return self.i.wrap(x, dtype)
+        number = self.i.as_float(x)
+        if dtype == torch.bool:
+            return (self.f.apply("not_equal", number, 0),)
+        return (self.f.convert(number, dtype) if dtype in HALVES else number,)
+
+    def _float_map(self, value: ir.Map, x: Value, *others: Value) -> Value:
+        f, op = self.f, value.op
+        match op:
+            case "and" | "or" | "xor":
+                return f.apply(f"logical_{op}", x, *others)
+            case "not":
+                return f.apply("equal", x, 0)
+            case "neg":
+                return f.negative(x)
+            case "maximum" | "minimum":
+                return f.extreme(op, x, *others)
+            case "div":
+                return f.divide(x, others[0], exactly=value in self.decisive)
+            case "log" | "sqrt" | "rsqrt":
+                return f.of_positive(op, x)
+            case "abs" | "exp" | "tanh" | "sigmoid" | "erf":
+                return f.apply(op, x)
+        if op in _ROUNDINGS:
+            return f.whole(op, x)
+        if op in _NAMES:
+            return f.apply(_NAMES[op], x, *others)
+        raise Refusal(f"the chip has no {op}")
+
+    def _integer_map(self, op: str, x: Limbs, y: Limbs = ()) -> Limbs:
+        i = self.i
+        match op:
+            case "add" | "sub" | "mul":
+                return i.arithmetic(_NAMES[op], x, y)
+            case "neg" | "not":
+                return i.arithmetic("subtract", i.constant(0 if op == "neg" else -1), x)
+            case "abs":
+                return i.extreme("maximum", x, self._integer_map("neg", x))
+            case "maximum" | "minimum":
+                return i.extreme(op, x, y)
+            case "and" | "or" | "xor":
+                return i.bitwise(f"bitwise_{op}", x, y)
+            case "floordiv" | "mod" if isinstance(divisor := i.single(y), ir.Const):
+                return (i.divide(i.single(x), int(divisor.number))[op == "mod"],)
+        if op in _NAMES:
+            return (i.compare(_NAMES[op], x, y),)
+        raise Refusal(f"the chip has no {op} of integers")
+
+    def _checked(self, x: Limbs, size: int) -> Value:
+        f = self.f
+        low, high = self.i.span(x)
+        if len(x) == 1 and low >= 0 and high < size:
+            return x[0]
+        if size > EXACT:
+            raise Refusal("the chip checks indices in float32, which is exact only up to 2**24")
+        index = self.i.as_float(x)
+        tests = f.apply("greater_equal", index, 0), f.apply("less", index, size)
+        is_valid = f.apply("logical_and", *tests)
+        return f.bounded(f.apply("check", f.where(is_valid, index, 0), is_valid), 0, size - 1)
+
+    def _topk(self, topk: ir.TopK) -> Limbs:
+        f, x = self.f, self.results[topk.value]
+        if _is_integer(topk.dtype):
+            if not self.i.fits(x, torch.int32):
+                raise Refusal(NO_INT64)
+            keys = f.convert(x[0], torch.float32) if len(x) == 1 else self.i.pack(x, torch.int32)
+            search = self.searches[topk] = f.intern(replace(topk, value=keys))
+            return self.i.unpack(search, *self.i.span(x))
+        keys = x[0] if x[0].dtype.is_floating_point else f.convert(x[0], torch.float32)
+        if topk.largest == topk.nan_first:
+            self.searches[topk] = f.intern(replace(topk, value=keys))
+            return (self.searches[topk],)
+        mirrored = replace(topk, value=f.negative(keys), largest=topk.nan_first)
+        self.searches[topk] = f.intern(mirrored)
+        return (f.negative(self.searches[topk]),)
+
+    def _gather(self, gather: ir.Gather) -> Limbs:
+        """The chip gathers within a partition, by a position among all that the partition holds."""
+        if isinstance(gather.value, ir.Dot):
+            raise Refusal("a product is not kept on chip, so nothing can gather from it")
+        f, i = self.f, self.i
+        kept = without(gather.value.axes, (*self.kernel.rows, *gather.over))
+        index = gather.index + Index.flat(kept) * volume(gather.over)
+        affine = Index(index.strides, index.constant)
+        terms = [] if index.lookups and affine == Index() else [i.single(self._count(affine))]
+        for lookup, stride in index.lookups.items():
+            found = i.single(self.results[lookup])
+            terms.append(found if stride == 1 else f.apply("multiply", found, stride))
+        while len(terms) > 1:
+            terms.append(f.apply("add", terms.pop(), terms.pop()))
+        position = Index.of(f.convert(terms[0], torch.uint32))
+
+        def pick(limb: Value) -> Value:
+            if isinstance(limb, ir.Const):
+                return limb
+            picked = f.intern(ir.Gather(limb, (*kept, *gather.over), position))
+            return f.bounded(picked, *f.bounds[limb]) if limb in f.bounds else picked
+
+        return tuple(map(pick, self.results[gather.value]))
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and dtype != torch.bool
+
+
+def _decisive_values(kernel: Kernel) -> set[Value]:
+    """Floats that are rounded to whole numbers or compared, where a last bit changes a result."""
+    sources = [
+        operand
+        for value in kernel.values
+        if (isinstance(value, ir.Map) and (value.op in _ROUNDINGS or value.dtype == torch.bool))
+        or (isinstance(value, ir.Cast) and _is_integer(value.dtype))
+        for operand in value.operands
+    ]
+    return set(ir.walk(sources, stop=lambda value: isinstance(value, ir.Stage)))

@@ -1,0 +1,78 @@
+"""The NKI target, and the source files that it makes from its templates."""
+
+from itertools import groupby
+from typing import Any
+
+import jinja2
+
+from lowering.ir import Kernel, Value
+from lowering.passes.legality import FusionLimits
+from lowering.schedules import Schedule
+from lowering.sizes import Sizes
+from lowering.targets.base import Program, Target, provenance
+from lowering.targets.nki import library
+from lowering.targets.nki.boundary import parameters
+from lowering.targets.nki.elementwise import VALID
+from lowering.targets.nki.emitter import Emitter
+from lowering.targets.nki.instructions import Instruction
+from lowering.targets.nki.planning import NkiSchedule, plan
+from lowering.targets.nki.selection import check_value
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+class NkiTarget(Target):
+    name = "nki"
+    limits = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16)
+    static_shapes = True
+
+    def check(self, value: Value) -> None:
+        check_value(value)
+
+    def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
+        return list(plan(kernel, sizes))
+
+    def emit(self, schedule: Schedule, name: str) -> str:
+        assert isinstance(schedule, NkiSchedule)
+        emitter = Emitter(schedule)
+        body = emitter.body()
+        by_module = groupby(sorted(emitter.nest.module.routines), key=lambda routine: routine[0])
+        return _render(
+            "kernel",
+            schedule,
+            name=name,
+            provenance=provenance(schedule.kernel),
+            routines=[library.definitions(m, *(f for _, f in used)) for m, used in by_module],
+            is_shared_out=bool(schedule.layout.row_loops),
+            valid=VALID,
+            body=body,
+        )
+
+
+def launchable(program: Program, cores: int | None) -> str:
+    """A module that also defines `launch`: on so many cores of a device, or else simulated."""
+    assert isinstance(program.schedule, NkiSchedule)
+    head, _, kernel = program.source.partition("\nimport nki\n")
+    imports = "import os\n\nimport torch" if cores else "import ml_dtypes\nimport torch"
+    return _render(
+        "module",
+        program.schedule,
+        name=program.name,
+        kernel=f"{head}\n{imports}\n\nimport nki\n{kernel}",
+        is_simulated=cores is None,
+        cores=cores,
+    )
+
+
+def _render(template: str, schedule: NkiSchedule, **fields: Any) -> str:
+    inputs, outputs = parameters(schedule)
+    values = schedule.layout.kernel.values
+    is_checked = any(isinstance(value, Instruction) and value.op == "check" for value in values)
+    return _TEMPLATES.get_template(f"{template}.py.jinja").render(
+        inputs=inputs, outputs=outputs, is_checked=is_checked, **fields
+    )
