@@ -111,6 +111,8 @@ def _make_room(shelf: Path, most_bytes: int, keep: Path | None = None) -> None:
 
 
 def _usable(path: Path) -> Path:
+    if re.search(r"\$\{?(ORIGIN|LIB|PLATFORM)\b", str(path)):
+        return _stand_in(path, "the system's loader would expand a word in its name")
     try:
         for each in (path.parent, path):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
