@@ -1,6 +1,6 @@
 """An acyclic graph whose vertices can be merged, in time that depends only on what is between."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import networkx as nx
@@ -17,28 +17,29 @@ class Dependencies:
     def in_order(self) -> list[Any]:
         return list(nx.lexicographical_topological_sort(self.graph, key=self._priority))
 
-    def would_cycle(self, producer: Hashable, consumer: Hashable) -> bool:
-        """Whether the consumer also needs the producer by way of something else."""
-        between = self._between(producer, self.graph.succ, producer, consumer)
-        return any(self.graph.has_edge(vertex, consumer) for vertex in between)
+    def between(self, producer: Hashable, consumer: Hashable) -> list[Any]:
+        """The vertices on the paths from the one to the other, in order."""
+        before = set(self._reached(consumer, self.graph.pred, producer, consumer))
+        after = self._reached(producer, self.graph.succ, producer, consumer) if before else ()
+        return [vertex for vertex in after if vertex in before]
 
-    def merge(self, producer: Hashable, consumer: Hashable, merged: Hashable) -> None:
-        before = self._between(consumer, self.graph.pred, producer, consumer)
-        after = self._between(producer, self.graph.succ, producer, consumer)
-        numbers = sorted(self._number[v] for v in (*before, producer, consumer, *after))
-        del numbers[len(before)]
+    def merge(self, parts: Sequence[Hashable], merged: Hashable) -> None:
+        """The parts are two vertices and all that is between them, in order."""
+        first, last = parts[0], parts[-1]
+        before, after = (
+            [v for v in self._reached(start, neighbours, first, last) if v not in parts]
+            for start, neighbours in ((last, self.graph.pred), (first, self.graph.succ))
+        )
+        numbers = sorted(self._number[v] for v in (*before, *parts, *after))
+        del numbers[len(before) : len(before) + len(parts) - 1]
         self._number |= zip((*before, merged, *after), numbers, strict=True)
+        edges = [(v, merged) for part in parts for v in self.graph.pred[part] if v not in parts]
+        edges += [(merged, v) for part in parts for v in self.graph.succ[part] if v not in parts]
+        self.graph.remove_nodes_from(parts)
         self.graph.add_node(merged)
-        for old in (producer, consumer):
-            self.graph.add_edges_from(
-                [(v, merged) for v in self.graph.pred[old] if v is not merged]
-            )
-            self.graph.add_edges_from(
-                [(merged, v) for v in self.graph.succ[old] if v is not merged]
-            )
-        self.graph.remove_nodes_from((producer, consumer))
+        self.graph.add_edges_from(edges)
 
-    def _between(
+    def _reached(
         self, start: Hashable, neighbours: Any, first: Hashable, last: Hashable
     ) -> list[Hashable]:
         """What `start` reaches among the vertices numbered between the two, in order."""

@@ -85,7 +85,8 @@ class _Host:
         if size not in self.sizes:
             used = sorted(size.free_symbols, key=str)
             evaluate = eval(f"lambda {', '.join(map(str, used))}: {as_python(size)}")
-            self.sizes[size] = self._call(evaluate, *map(self._size, used), name="size")
+            evaluate.__name__ = "size"  # FX cannot print a call to a lambda
+            self.sizes[size] = self._call(evaluate, *map(self._size, used))
         return self.sizes[size]
 
     def _call(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> Node:

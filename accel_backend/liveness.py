@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from accel_backend.torch_compat import is_view, must_run_in_order, mutates
+from accel_backend.torch_compat import aten, is_view, must_run_in_order, mutates
 from accel_backend.translate import Translation
 from lowering.ir import Tensor
 from lowering.refusal import Refusal
@@ -18,7 +18,7 @@ class Demand:
         self.sizes: dict[Node, Size] = {}  # the nodes that only work out a size
         self._translation = translation
         self._reached: set[Tensor] = set()
-        needed = {n for n in graph.nodes if n.op == "output" or must_run_in_order(n) or mutates(n)}
+        needed = set(filter(self._has_effect, graph.nodes))
         eager = []
         for node in reversed(graph.nodes):
             if node not in needed:
@@ -45,6 +45,14 @@ class Demand:
                 node = node.all_input_nodes[0]
             found.add(node)
         return found
+
+    def _has_effect(self, node: Node) -> bool:
+        if node.target in (aten._assert_async.default, aten._assert_async.msg):
+            condition = self._translation.lowered.get(node.all_input_nodes[0])
+            return not (condition and condition.constant)
+        if node.target is aten._assert_tensor_metadata.default:  # tracing has checked it
+            return False
+        return node.op == "output" or must_run_in_order(node) or mutates(node)
 
     def _size(self, node: Node) -> Size | None:
         """Asking a tensor for its size must not force it into memory."""

@@ -20,6 +20,8 @@ from lowering.refusal import Refusal
 from lowering.schedules import Schedule
 from lowering.targets.base import Target
 
+MOST_BETWEEN = 4  # groups that a merge takes in because they lie between its two ends
+
 
 @dataclass(eq=False)
 class Group:
@@ -66,8 +68,11 @@ class Partition:
         ]
         for source, unit in edges:
             self._readers[source].append(unit)
-        # Products join last, when it is known whether all that reads them is one kernel.
-        for source, unit in sorted(edges, key=lambda edge: isinstance(edge[0].stage, Dot)):
+        edges.sort(key=lambda edge: -self._sizes.hint(edge[0].numel))  # the most traffic first
+        products = [edge for edge in edges if isinstance(edge[0].stage, Dot)]
+        others = [edge for edge in edges if not isinstance(edge[0].stage, Dot)]
+        # Groups that have grown are asked again. Products wait until their readers are one group.
+        for source, unit in (*others, *others, *products):
             self._try_merge(source, unit)
         self.steps: list[Step] = self._dependencies.in_order()
         self.groups = [step for step in self.steps if isinstance(step, Group)]
@@ -131,26 +136,36 @@ class Partition:
         producer, consumer = self._group_of[source], self._group_of[reader]
         if producer is consumer or (producer, consumer) in self._refused:
             return
-        merged = Group(producer.members + consumer.members, consumer.target)
         try:
-            self._check_pair(source, producer, consumer)
+            parts = self._to_merge(producer, consumer)
+            merged = Group(tuple(unit for part in parts for unit in part.members), consumer.target)
+            self._check_members(merged)
             self._schedule(merged, is_fusion=True)
         except Refusal as refusal:
             why = RefusedFusion(source.origin, reader.origin, str(refusal))
             self._refused[producer, consumer] = why
             return
-        self._dependencies.merge(producer, consumer, merged)
+        self._dependencies.merge(parts, merged)
         self._group_of |= dict.fromkeys(merged.members, merged)
 
-    def _check_pair(self, source: Tensor, producer: Group, consumer: Group) -> None:
-        """The refusals that need no kernel to be built."""
-        factors = (f for product in consumer.products for f in self._units.sources[product])
-        if any(self._group_of.get(factor) is producer for factor in factors):
-            raise Refusal("a product would compute its operand again for each tile")
-        if source in self._units.hoisted and not any(m.stage for m in producer.members):
-            raise Refusal("it is costly, and would be computed again for each broadcast")
-        if self._dependencies.would_cycle(producer, consumer):
+    def _to_merge(self, producer: Group, consumer: Group) -> list[Group]:
+        """The two, and whatever has to run between them."""
+        between = self._dependencies.between(producer, consumer)
+        if len(between) > MOST_BETWEEN or not all(isinstance(step, Group) for step in between):
             raise Refusal("other work has to run between the two")
+        return [producer, *between, consumer]
+
+    def _check_members(self, group: Group) -> None:
+        """The refusals that need no kernel to be built."""
+        members, sources = set(group.members), self._units.sources
+        if len(group.products) > 1:
+            raise Refusal("a kernel holds one product")
+        if any(members & sources[product].keys() for product in group.products):
+            raise Refusal("a product would compute its operand again for each tile")
+        for costly in members & self._units.hoisted:
+            is_read_here = not members.isdisjoint(self._readers[costly])
+            if is_read_here and not any(x.stage for x in members & sources[costly].keys()):
+                raise Refusal("it is costly, and would be computed again for each broadcast")
 
     def _schedule(self, group: Group, is_fusion: bool) -> None:
         members = set(group.members)

@@ -64,6 +64,7 @@ class Plan:
             if isinstance(example, torch.Tensor) and not is_view(node):
                 with contextlib.suppress(Refusal):  # the size depends on the data
                     sizes.append(self.symbols.size(example.numel()) * example.itemsize)
+        sizes += [each.program.schedule.scratch_bytes(self.symbols.sizes) for each in self.launches]
         return sum(map(self.symbols.sizes.hint, sizes))
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -35,14 +36,23 @@ class Translation:
     ) -> None:
         self.symbols = symbols
         self.target_for = target_for
+        self.node_of: dict[Origin, Node] = {}
+        if writer := next(filter(changes_layout, graph.nodes), None):
+            withheld = dict.fromkeys(graph.nodes, f"{op_name(writer)} may change a layout in place")
+        # A pattern would not see a write between the operators that it joins.
+        rest = dropwhile(lambda node: not mutates(node), graph.nodes)
+        self._uses_patterns = all(mutates(node) or node.op == "output" for node in rest)
+        self._translate(graph, withheld)
+        if any(self._is_cut_short(x) for node in self.refusals for x in node.all_input_nodes):
+            self._uses_patterns = False
+            self._translate(graph, withheld)
+
+    def _translate(self, graph: Graph, withheld: Mapping[Node, str]) -> None:
         self.lowered: dict[Node, Any] = {}  # a Tensor, or a tuple with None for unused results
         self.refusals: dict[Node, str] = {}
-        self.node_of: dict[Origin, Node] = {}
         self.epoch: dict[Node, int] = {}
         self._now = 0
         self._in_memory: dict[Node, Tensor] = {}
-        if writer := next(filter(changes_layout, graph.nodes), None):
-            withheld = dict.fromkeys(graph.nodes, f"{op_name(writer)} may change a layout in place")
         for node in graph.nodes:
             self.epoch[node] = self._now
             if mutates(node):
@@ -55,6 +65,14 @@ class Translation:
                     self.lowered[node] = self._lower(node)
                 except Refusal as refusal:
                     self.refusals[node] = str(refusal)
+
+    def _is_cut_short(self, node: Node) -> bool:
+        """Whether a pattern made only one end of the result, counting on rules for its users."""
+        tensor = self.lowered.get(node)
+        if not isinstance(tensor, Tensor):
+            return False
+        full, hint = self.symbols.size(node.meta["val"].numel()), self.symbols.sizes.hint
+        return hint(tensor.numel) != hint(full)
 
     def is_stored_by_kernel(self, node: Node) -> bool:
         """Whether a kernel writes the node's result when memory must hold it, or eager does."""
@@ -94,7 +112,7 @@ class Translation:
             return map_arg(argument, lambda source: self._argument(source, b, target))
 
         args, kwargs = lowered(node.args), lowered(node.kwargs)
-        for pattern in PATTERNS.get(node.target, ()):
+        for pattern in PATTERNS.get(node.target, ()) if self._uses_patterns else ():
             try:
                 if (results := pattern(b, Match(node, lowered), *args, **kwargs)) is not None:
                     return results

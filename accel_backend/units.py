@@ -10,6 +10,7 @@ from lowering.sizes import Sizes
 
 MOST_INLINED = 48  # operators that one unit takes in
 MOST_REPEATED = 4  # operators of a tensor that each of its users computes for itself
+MOST_REPEATED_UNLOADED = 12  # the same, if it is made from small tensors alone
 MOST_IN_PRODUCT = 12  # operators of a product's operand, which is computed again for each tile
 LARGE = 1 << 16  # elements, beyond which repeating a costly operator is worse than a launch
 
@@ -41,7 +42,9 @@ class Units:
                 if (
                     tensor.stage
                     or tensor in self.hoisted
-                    or (len(users) > 1 and tensor not in repeatable)
+                    or (
+                        len({user.stage or user for user in users}) > 1 and tensor not in repeatable
+                    )
                     or any(taken_in[user] >= MOST_INLINED for user in users)
                     or (any(_is_product(user) for user in users) and not self._is_light(tensor))
                 ):
@@ -56,17 +59,28 @@ class Units:
                 readers[read.tensor] |= {tensor: None} if ends_here else users
 
     def _repeatable(self) -> set[Tensor]:
-        """Tensors that a few cheap operators make from at most one input."""
-        recipes: dict[Tensor, set[Tensor]] = {}
+        """Tensors that a few cheap operators make from small ones, and at most one that is large.
+
+        The large one is an input, or something that a reduction needs in any case.
+        """
+        reduced = {r.tensor for t in self.order if t.stage and not _is_product(t) for r in t.reads}
+        recipes: dict[Tensor, set[Tensor]] = {}  # what is loaded or computed at the full size
         for tensor in self.order:
-            if tensor.stage or _is_costly(tensor):
+            if tensor.body is None or tensor.stage or _is_costly(tensor):
                 continue
-            if all(read.tensor in recipes for read in tensor.reads):
-                recipe = set().union(*(recipes[read.tensor] for read in tensor.reads))
-                recipe |= {tensor} if tensor.body is None or _computes(tensor) else set()
-                if len(recipe) <= 1 + MOST_REPEATED and sum(t.body is None for t in recipe) <= 1:
-                    recipes[tensor] = recipe
+            recipe = {tensor} if _computes(tensor) else set()
+            for source in (read.tensor for read in tensor.reads):
+                if not self._is_small(source, tensor):
+                    recipe |= recipes.get(source, {source})
+            loaded = [t for t in recipe if t is not tensor and t not in recipes]
+            most = 1 + MOST_REPEATED if loaded else MOST_REPEATED_UNLOADED
+            is_at_hand = all(t.body is None or t in reduced for t in loaded)
+            if len(recipe) <= most and len(loaded) <= 1 and is_at_hand:
+                recipes[tensor] = recipe
         return set(recipes)
+
+    def _is_small(self, tensor: Tensor, beside: Tensor) -> bool:
+        return 4 * self._sizes.hint(tensor.numel) <= self._sizes.hint(beside.numel)
 
     def _is_costly_broadcast(self, tensor: Tensor, users: Iterable[Tensor]) -> bool:
         count = self._sizes.hint(tensor.numel)
@@ -80,10 +94,10 @@ class Units:
 
     def _is_light(self, operand: Tensor) -> bool:
         """Whether what is computed at the operand's full size is little, and needs no stage."""
-        count, pending, seen = self._sizes.hint(operand.numel), [operand], set()
+        pending, seen = [operand], set()
         while pending:
             tensor = pending.pop()
-            is_small = 4 * self._sizes.hint(tensor.numel) <= count
+            is_small = self._is_small(tensor, operand)
             if tensor in seen or tensor.body is None or tensor in self._roots or is_small:
                 continue
             seen.add(tensor)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from lowering.ir import Axes, Axis, Dot, Kernel, Stage, Store, ordered, stages_used, without
-from lowering.sizes import Size
+from lowering.sizes import Size, Sizes
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Schedule:
     kernel: Kernel
     constraints: tuple[Constraint, ...]  # for each axis, from the outermost inwards
     matrix_unit: MatrixUnit | None = None
+
+    def scratch_bytes(self, sizes: Sizes) -> int:
+        """The memory that the launch writes besides its outputs."""
+        return 0
 
     @property
     def kind(self) -> str:

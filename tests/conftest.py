@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["tests.triton.plugin"]
+
 TARGETS = ("ir", "ir-split", "cpu", "triton", "nki")
 
 
@@ -11,6 +13,7 @@ def pytest_addoption(parser):
         "--target", action="append", choices=TARGETS, help="run the shared tests on this one only"
     )
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--graphs", type=int, default=10_000, help="random graphs for a slow run")
 
 
 def pytest_configure(config):

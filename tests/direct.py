@@ -1,8 +1,11 @@
-"""Compiles a function of tensors without Dynamo or AOTAutograd, which cost most of a small test."""
+"""Compiles a function of tensors without Dynamo, which costs most of a small test."""
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
+from functorch.compile import aot_function
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from accel_backend.decompositions import decompositions
@@ -14,10 +17,34 @@ from accel_backend.symbols import SizeArguments, Symbols
 from tests.harness import running_on
 
 
-def capture(fn, tensors, dynamic=False):
-    """The ATen graph of a function that returns a list of tensors."""
-    mode = "symbolic" if dynamic else "fake"
-    return make_fx(lambda *args: fn(*args), decompositions(), mode)(*tensors)
+def capture(fn, tensors, dynamic=False, functional=False):
+    """The ATen graph of a function that returns a list of tensors.
+
+    Writes in place stay in it unless it is `functional`, which takes AOTAutograd.
+    """
+    if functional:
+        graphs = []
+
+        def keep(module, _):
+            graphs.append(module)
+            raise _Captured
+
+        with torch.no_grad(), contextlib.suppress(_Captured):
+            aot_function(fn, keep, decompositions=decompositions())(*tensors)
+        return graphs[0]
+    with enable_python_dispatcher():
+        mode = "symbolic" if dynamic else "fake"
+        return make_fx(lambda *args: fn(*args), decompositions(), mode)(*tensors)
+
+
+class _Captured(Exception):
+    pass
+
+
+def fits(module, tensors):
+    """Whether a graph that was captured with dynamic sizes also holds for these tensors."""
+    examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    return module.shape_env.evaluate_guards_for_args(examples, tensors, ignore_static=False)
 
 
 @dataclass

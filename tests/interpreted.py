@@ -1,5 +1,6 @@
 """A stand-in target that runs kernels in the IR interpreter: the passes without any emitter."""
 
+from accel_backend.errors import IndexOutOfRange
 from accel_backend.runtime import Runtime
 from lowering.ir.interpreter import interpret
 from lowering.ir.printer import format_kernel
@@ -39,6 +40,9 @@ class InterpretedRuntime(Runtime):
 def _launcher(kernel):
     def launch(*args):
         inputs, sizes = args[: len(kernel.inputs)], args[len(kernel.inputs) :]
-        return interpret(kernel, inputs, dict(zip(kernel.symbols, sizes, strict=True)))
+        try:
+            return interpret(kernel, inputs, dict(zip(kernel.symbols, sizes, strict=True)))
+        except IndexError as error:
+            raise IndexOutOfRange(*error.args) from None
 
     return launch

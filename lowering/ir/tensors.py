@@ -7,8 +7,9 @@ from functools import cached_property
 
 import torch
 
+from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, Index
-from lowering.ir.values import Buffer, Positions, Stage, Value, walk
+from lowering.ir.values import Buffer, Const, Positions, Stage, Value, walk
 from lowering.sizes import Size, contiguous_strides, product
 
 
@@ -46,6 +47,19 @@ class Tensor:
     def stage(self) -> Stage | None:
         body = self.body.topk if isinstance(self.body, Positions) else self.body
         return body if isinstance(body, Stage) else None
+
+    @property
+    def element(self) -> Value | None:
+        """The body of the tensor that this one only rearranges or picks from, or else its own."""
+        body = self.body
+        while isinstance(body, Read):
+            body = body.tensor.body
+        return body
+
+    @property
+    def constant(self) -> Number | None:
+        """The number that every element is known to hold."""
+        return self.element.number if isinstance(self.element, Const) else None
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lowering.ir import Axes, Broadcast, Kernel, Map, Stage, Store, Value, ordered, without
 from lowering.ir.rewrite import Rewriter
+from lowering.sizes import symbols_in
 
 
 def insert_broadcasts(kernel: Kernel) -> Kernel:
@@ -25,7 +26,9 @@ def insert_broadcasts(kernel: Kernel) -> Kernel:
             case Map():
                 return value.map_parts(lambda operand: widen(operand, value.axes))
             case Stage(over):
-                return value.map_parts(lambda operand: widen(operand, over))
+                limits = symbols_in(axis.length for axis in over)  # a length can differ by part
+                parts = tuple(row for row in kernel.rows if row.symbol in limits)
+                return value.map_parts(lambda operand: widen(operand, over + parts))
             case Store():
                 return replace(value, value=widen(value.value, value.axes))
         return value

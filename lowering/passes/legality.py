@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from lowering.ir import Dot, Gather, Kernel, Stage, TopK, stages_used, volume, without
 from lowering.refusal import Refusal
+from lowering.schedules import phases
 from lowering.sizes import Size, Sizes
+
+DEEPEST_RECOMPUTED = 128  # past this depth, a score costs less to load than to compute again
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
         return
     if dot and any(set(dot.axes) <= set(store.axes) for store in kernel.stores):
         raise Refusal("the product is written to memory anyway")
+    if dot and _is_recomputed(dot, kernel, limits, sizes):
+        raise Refusal("a deep product would be computed again for each pass over it")
     per_row = [_results_per_row(stage, kernel) for stage in reducers]
     if not all(sizes.at_most(count, limits.on_chip) for count in per_row):
         raise Refusal("the result of a stage would not fit on chip")
@@ -51,3 +56,14 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
 def _results_per_row(stage: Stage, kernel: Kernel) -> Size:
     ranks = [stage.rank] if isinstance(stage, TopK) and stage.rank else []
     return volume(without(stage.axes, (*kernel.rows, *ranks)))
+
+
+def _is_recomputed(dot: Dot, kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> bool:
+    operands = (
+        [x for member in phase.members for x in member.operands] for phase in phases(kernel)
+    )
+    return (
+        sum(dot in stages_used(each) for each in operands) > 1
+        and sizes.hint(volume(dot.over)) > DEEPEST_RECOMPUTED
+        and sizes.hint(_results_per_row(dot, kernel)) > limits.on_chip
+    )

@@ -1,14 +1,18 @@
 """The split schedule: partial results over parts of a long axis, and then their merge."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
 from lowering.ir import (
+    MAX,
     SUM,
     Axes,
     Axis,
+    Broadcast,
     Buffer,
+    Const,
     Gather,
     Index,
     Iota,
@@ -51,8 +55,8 @@ def can_split(kernel: Kernel, axis: Axis) -> bool:
 def split(kernel: Kernel, axis: Axis, parts: int, sizes: Sizes) -> list[Kernel]:
     """Kernels that do the work of one, in order. All but the last have a row axis named `part`.
 
-    There is one for each chain of stages over `axis`; a softmax takes three. Fewer parts are made
-    if a part would be shorter than k, and the kernel comes back whole if that leaves only one.
+    There is one for each chain of stages over `axis`, but a softmax's maximum and sum share one.
+    Fewer parts are made if one would be shorter than k; a single part is the kernel itself.
     """
     selections = [s for s in kernel.stages if isinstance(s, TopK) and axis in s.over]
     while parts > 1 and not (
@@ -78,7 +82,17 @@ def _is_cut(value: Value, axis: Axis) -> bool:
 
 def _first_stages(kernel: Kernel, axis: Axis) -> list[Stage]:
     cut = [stage for stage in kernel.stages if _is_cut(stage, axis)]
-    return [stage for stage in cut if not any(_is_cut(v, axis) for v in walk(stage.operands))]
+    first = [stage for stage in cut if not any(_is_cut(v, axis) for v in walk(stage.operands))]
+    return first + [stage for stage in cut if _peak_of(stage) in first]
+
+
+def _peak_of(stage: Stage) -> Reduce | None:
+    """The maximum, if the stage is a softmax's `sum(exp(x - max(x)))`."""
+    match stage:
+        case Reduce(over, Map("exp", (Map("sub", (x, Broadcast(Reduce() as peak))),)), reducer):
+            if (reducer, peak.reducer) == (SUM, MAX) and peak.value is x and peak.over == over:
+                return peak
+    return None
 
 
 def _chunk(axis: Axis, parts: int, sizes: Sizes) -> Size:
@@ -99,6 +113,7 @@ class _Cut:
         limit = self.chunk + extra * floor_div(self.part.symbol + 1, parts) if extra != 0 else None
         within = Axis(normal(self.chunk + extra), axis.name, limit, axis.serial)
         self.narrow = Rewriter({axis: Index({self.part: self.chunk, within: 1})}, self._keep_part)
+        self.partials: dict[Stage, Buffer] = {}
         self.merged: dict[Value, Value] = {}
         self.merge = Rewriter(change=lambda old, new: self.merged.get(old, new))
 
@@ -107,14 +122,26 @@ class _Cut:
             return replace(value, over=without(value.over, [self.part]))
         return value
 
+    def _sum_below(self, peak: Reduce) -> Reduce:
+        """A part's weights relative to its own maximum, which the merge scales to the whole's."""
+        is_masked = Map("eq", (peak, Const(-math.inf, peak.dtype)))
+        shift = Map("where", (is_masked, Const(0.0, peak.dtype), peak))
+        return Reduce(peak.over, Map("exp", (Map("sub", (peak.value, shift)),)), SUM)
+
     def store_partials(self, stage: Stage, kernel: Kernel) -> list[Store]:
-        partial = self.narrow(stage)
+        peak = _peak_of(stage)
+        peak = peak if peak in self.partials else None
+        partial = self._sum_below(self.narrow(peak)) if peak else self.narrow(stage)
         ranks = (stage.rank,) if isinstance(stage, TopK) and stage.rank else ()
         kept = without(stage.axes, ranks)
         layout = (*kept, self.part, *ranks)
         candidates = Axis(volume((self.part, *ranks)), f"p{next(self.numbers)}")
         values = _store(partial, layout)
-        loaded = Load(values.buffer, Index.flat((*kept, candidates)))
+        self.partials[stage] = values.buffer
+        loaded: Value = Load(values.buffer, Index.flat((*kept, candidates)))
+        if peak:
+            own = Load(self.partials[peak], loaded.indices[0])
+            loaded = Map("mul", (loaded, Map("exp", (Map("sub", (own, self.merged[peak])),))))
         if not isinstance(stage, TopK):
             reducer = stage.reducer if isinstance(stage, Reduce) else SUM
             self.merged[stage] = Reduce((candidates,), loaded, reducer)

@@ -52,7 +52,10 @@ def _adjoin(kernel: Kernel, outer: Axis, inner: Axis) -> bool:
         if isinstance(value, TopK) and value.rank in (outer, inner):
             return False
         over = value.over if isinstance(value, Stage | Gather) else ()
-        if {outer, inner} & set(over) and (outer, inner) not in pairwise(over):
+        if (outer in over) != (inner in over):
+            return False
+        counts_positions = isinstance(value, TopK | Gather)
+        if counts_positions and outer in over and (outer, inner) not in pairwise(over):
             return False
     return True
 

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from lowering.refusal import Refusal
 from lowering.rules.arithmetic import clamp, promoted
 from lowering.rules.builder import Builder
@@ -20,8 +18,6 @@ def floating(x: Operand) -> Operand:
 
 @rule(aten.relu.default)
 def relu(b: Builder, x: Operand) -> Operand:
-    if x.dtype == torch.bool:
-        raise Refusal("eager has no relu of booleans")
     return clamp(b, x, min=0)
 
 

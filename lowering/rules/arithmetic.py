@@ -26,8 +26,12 @@ def _second_operand(b: Builder, x: Any, scales: bool) -> Operand:
     return b.cast(x, torch.float32) if unrounded and b.result.dtype in HALVES else promoted(b, x)
 
 
+def _is_boolean(x: Any) -> bool:
+    return x.dtype == torch.bool if isinstance(x, Operand) else isinstance(x, bool)
+
+
 def _additive(op: str, b: Builder, x: Any, y: Any, alpha: Any = 1) -> Operand:
-    if op == "sub" and torch.bool in (getattr(x, "dtype", None), getattr(y, "dtype", None)):
+    if op == "sub" and (_is_boolean(x) or _is_boolean(y)):
         raise Refusal("eager does not subtract booleans")
     if isinstance(alpha, float) and not b.result.dtype.is_floating_point:
         raise Refusal("eager does not scale integers by a float alpha")
@@ -42,7 +46,7 @@ rule(aten.sub.Tensor, aten.sub.Scalar)(partial(_additive, "sub"))
 
 @rule(aten.rsub.Tensor, aten.rsub.Scalar)
 def rsub(b: Builder, x: Operand, y: Any, alpha: Any = 1) -> Operand:
-    if alpha == 1 and x.dtype != torch.bool:
+    if alpha == 1 and not (_is_boolean(x) or _is_boolean(y)):
         return _second_operand(b, y, scales=False) - promoted(b, x)
     return _additive("sub", b, y, x, alpha)
 
@@ -79,13 +83,15 @@ rule(aten.remainder.Scalar)(partial(_whole_division, "mod"))
 @rule(aten.pow.Tensor_Scalar)
 def power(b: Builder, x: Operand, exponent: Any) -> Operand:
     x = promoted(b, x)
+    square = x * x if b.result.dtype != torch.bfloat16 else (x * x).to(b.result.dtype).widened()
     if exponent in (1, 2, 3, 4):
-        square = x * x if b.result.dtype != torch.bfloat16 else (x * x).to(b.result.dtype).widened()
         return {1: x, 2: square, 3: square * x, 4: (x * x) * (x * x)}[exponent]
     if x.dtype.is_floating_point and exponent in (0.5, -0.5):
+        if b.result.dtype == torch.float16 and b.device.type == "cpu":  # C's pow, not a root
+            x = b.where(x.apply("eq", -math.inf), math.inf, x + 0.0)
         return x.apply("sqrt" if exponent > 0 else "rsqrt")
     if x.dtype.is_floating_point and exponent in (-1, -2):
-        return 1 / (x if exponent == -1 else x * x)
+        return 1 / (x if exponent == -1 else square)
     raise Refusal(f"the exponent {exponent} is not supported")
 
 
@@ -114,7 +120,7 @@ def _direct(op: str, b: Builder, *args: Any) -> Operand:
 
 
 def _rounding(op: str, b: Builder, x: Operand) -> Operand:
-    return _direct(op, b, x) if x.dtype.is_floating_point else x
+    return _direct(op, b, x) if x.dtype.is_floating_point or _is_boolean(x) else x
 
 
 for _op in ("neg", "abs", "maximum", "minimum", "sqrt", "rsqrt", "exp", "log", "erf", "sin", "cos"):
@@ -125,6 +131,8 @@ for _op in ("floor", "ceil", "trunc", "round"):
 
 @rule(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def clamp(b: Builder, x: Operand, min: Any = None, max: Any = None) -> Operand:
+    if b.result.dtype == torch.bool:
+        raise Refusal("booleans are not clamped")
     x = promoted(b, x)
     x = x if min is None else x.apply("maximum", promoted(b, min))
     return x if max is None else x.apply("minimum", promoted(b, max))
@@ -152,6 +160,9 @@ def common_type(*args: Any) -> torch.dtype:
 
 
 def _comparison(op: str, b: Builder, x: Operand, y: Any) -> Operand:
+    is_range_check = type(y) is int and ((op == "ge" and y == 0) or (op == "lt" and y > 0))
+    if is_range_check and b.is_below(x, y or torch.iinfo(torch.int64).max):  # as one_hot's are
+        return b.expand(b.scalar(True, torch.bool), x.shape)
     dtype = common_type(x, y)
     return promoted(b, x, dtype).apply(op, promoted(b, y, dtype))
 

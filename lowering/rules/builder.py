@@ -120,10 +120,7 @@ class Builder:
 
     def is_below(self, index: Operand, size: Size) -> bool:
         """Whether the indices are known to lie in [0, size), as a topk's and an arange's do."""
-        found = index.tensor
-        while isinstance(found.body, Read):
-            found = found.body.tensor
-        match found.body:
+        match index.tensor.element:
             case Positions(topk):
                 return self.sizes.at_most(volume(topk.over), size)
             case Iota(position) if (digits := position.digits()) is not None:

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from lowering.ir import SUM
 from lowering.refusal import Refusal
 from lowering.rules.activations import floating
@@ -16,6 +18,8 @@ MOST_TERMS = 1 << 17  # over all results, for longer rows and for histograms
 
 @rule(aten.cumsum.default)
 def cumsum(b: Builder, x: Operand, dim: int, dtype: Any = None) -> Operand:
+    if b.result.dtype == torch.bool:
+        raise Refusal("eager has no running sum in booleans")
     x, dim = x.to(b.result.dtype).widened(), x.dim(dim)
     if x.ndim == 0:
         return x

@@ -48,6 +48,8 @@ def full(b: Builder, *args: Any, **options: Any) -> Operand:
 def arange(b: Builder, start: Size, end: Size, step: Size = 1, **_: Any) -> Operand:
     if isinstance(start, float) or isinstance(step, float):
         raise Refusal("a range with fractional steps is rounded in eager's own way")
+    if b.result.dtype == torch.bool:
+        raise Refusal("eager has no range of booleans")
     positions = b.iota(b.result.shape[0])
     positions = positions if step == 1 else positions * step
     return positions if start == 0 else positions + start

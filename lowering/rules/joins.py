@@ -34,7 +34,7 @@ def join(b: Builder, pieces: Sequence[Operand], dim: int) -> Operand:
     lengths = [x.shape[dim] for x in pieces]
     static = all(map(is_static, lengths))
     unit = math.gcd(*lengths) if static else min(lengths, key=b.sizes.hint)
-    counts = [exact_quotient(length, unit) for length in lengths]
+    counts: list[Size] = [exact_quotient(length, unit) for length in lengths]
     if len(pieces) == 1:
         return pieces[0]
     if all(isinstance(count, int) for count in counts) and sum(counts) <= MOST_PIECES:

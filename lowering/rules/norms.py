@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowering.ir import MAX, SUM
+from lowering.refusal import Refusal
 from lowering.rules.activations import floating
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.reductions import average
 from lowering.rules.registry import aten, rule
-from lowering.sizes import Size
+from lowering.sizes import Size, contiguous_strides
 
 
 def _shifted(b: Builder, x: Operand, dim: int) -> tuple[Operand, Operand]:
@@ -81,6 +82,8 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Operand, Operand, Operand]:
+    if x.ndim > 3 and x.tensor.strides != contiguous_strides(x.shape):
+        raise Refusal("eager may keep a channels-last layout that tracing does not predict")
     per_channel = (groups, b.sizes.fix(channels) // groups, 1)
     grouped = b.reshape(floating(x), (batch, *per_channel[:2], points))
     standard, *statistics = _standardised(b, grouped, (2, 3), eps)

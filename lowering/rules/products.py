@@ -5,6 +5,7 @@ from typing import Any
 
 from lowering.ir import SUM
 from lowering.refusal import Refusal
+from lowering.rules import reductions
 from lowering.rules.activations import floating
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
@@ -27,9 +28,14 @@ def matmul(b: Builder, left: Operand, right: Operand) -> Operand:
 def addmm(
     b: Builder, bias: Operand, left: Operand, right: Operand, beta: Any = 1, alpha: Any = 1
 ) -> Operand:
-    if bias.dtype != left.dtype:
+    return add_bias(b, matmul(b, left, right), bias, left, beta, alpha)
+
+
+def add_bias(
+    b: Builder, total: Operand, bias: Operand, factor: Operand, beta: Any = 1, alpha: Any = 1
+) -> Operand:
+    if bias.dtype != factor.dtype:
         raise Refusal("eager does not promote the bias")
-    total = matmul(b, left, right)
     if b.broadcast_shape(total.shape, bias.shape) != total.shape:
         raise Refusal("the bias is larger than the product")
     if alpha == 0:
@@ -81,5 +87,5 @@ def cdist(b: Builder, x: Operand, y: Operand, p: float, compute_mode: int | None
     if p == 2 and (compute_mode == 1 or (not compute_mode and many)):
         return euclidean_distances(b, x, y)
     gap = b.unsqueeze(x, x.ndim - 1) - b.unsqueeze(y, y.ndim - 2)
-    total = b.reduce(SUM, gap * gap if p == 2 else gap.apply("abs"), [gap.ndim - 1])
-    return total.apply("sqrt") if p == 2 else total
+    summed = reductions.total(b, gap * gap if p == 2 else gap.apply("abs"), [gap.ndim - 1])
+    return summed.apply("sqrt") if p == 2 else summed

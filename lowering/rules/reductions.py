@@ -1,8 +1,9 @@
 """Reductions to one value."""
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from lowering.rules.registry import aten, rule
 from lowering.sizes import product
 
 Dims = Sequence[int] | int | None
+MOST_WRITTEN_OUT = 4
 
 
 @rule(aten.amax.default, aten.max.default)
@@ -36,7 +38,30 @@ def aminmax(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False) -> 
 
 @rule(aten.sum.default, aten.sum.dim_IntList)
 def sum_(b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False, **_: Any) -> Operand:
-    return b.reduce(SUM, x.to(b.result.dtype), x.dims(dim), keepdim)
+    return total(b, x.to(b.result.dtype), x.dims(dim), keepdim)
+
+
+def total(b: Builder, x: Operand, dims: Sequence[int], keepdim: bool = False) -> Operand:
+    """A few terms for each pair of points are written out, so that they can stream into a topk."""
+    length = x.shape[dims[0]] if len(dims) == 1 else None
+    if not (isinstance(length, int) and length <= MOST_WRITTEN_OUT and _is_pairwise(b, x)):
+        return b.reduce(SUM, x, dims, keepdim)
+    terms = (b.narrow(x.widened(), dims[0], i, 1) for i in range(length))
+    return b.reduce(SUM, reduce(operator.add, terms), dims, keepdim)
+
+
+def _is_pairwise(b: Builder, x: Operand, most_steps: int = 16) -> bool:
+    """Whether a few elementwise steps make the tensor from much smaller ones."""
+    pending, count = [x.tensor], b.sizes.hint(x.tensor.numel)
+    for _ in range(most_steps):
+        tensor = pending.pop()
+        if 4 * b.sizes.hint(tensor.numel) > count:
+            if tensor.body is None or tensor.stage:
+                return False
+            pending += {read.tensor: None for read in tensor.reads}
+        if not pending:
+            return True
+    return False
 
 
 @rule(aten.mean.default, aten.mean.dim)
@@ -51,6 +76,8 @@ def average(b: Builder, x: Operand, dims: Sequence[int], keepdim: bool = True) -
 def _quantifier(
     reducer: Reducer, b: Builder, x: Operand, dim: Dims = None, keepdim: bool = False
 ) -> Operand:
+    if x.tensor.constant is not None:
+        return b.expand(b.scalar(x.tensor.constant, torch.bool), b.result.shape)
     return b.reduce(reducer, x.to(torch.bool), [] if dim == [] else x.dims(dim), keepdim)
 
 
@@ -89,7 +116,7 @@ def vector_norm(
 ) -> Operand:
     x, dims = floating(x).to(b.result.dtype).widened(), x.dims(dim)
     if ord == 2 and any(x.shape[dim] != 1 for dim in dims):
-        return b.reduce(SUM, x * x, dims, keepdim).apply("sqrt")
+        return total(b, x * x, dims, keepdim).apply("sqrt")
     reducers = {1: SUM, 2: SUM, math.inf: MAX, -math.inf: MIN}
     if ord not in reducers:
         raise Refusal(f"the {ord}-norm is not supported")
@@ -101,5 +128,5 @@ def logsumexp(b: Builder, x: Operand, dim: Dims, keepdim: bool = False) -> Opera
     x, dims = x.to(b.result.dtype).widened(), x.dims(dim)
     peak = b.reduce(MAX, x, dims, keepdim=True)
     shift = b.where(isinf(b, peak), 0, peak)
-    total = b.reduce(SUM, (x - shift).apply("exp"), dims, keepdim=True)
-    return b.reshape(total.apply("log") + shift, b.result.shape)
+    weight = b.reduce(SUM, (x - shift).apply("exp"), dims, keepdim=True)
+    return b.reshape(weight.apply("log") + shift, b.result.shape)

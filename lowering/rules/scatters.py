@@ -51,7 +51,7 @@ def index_copy(b: Builder, x: Operand, dim: int, index: Operand, source: Operand
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(b: Builder, x: Operand, dim: int, index: Operand, value: Any) -> Operand:
     dim = x.dim(dim)
-    if index.dtype != torch.int64 or index.ndim > 1 or getattr(value, "ndim", 0):
+    if index.dtype != torch.int64 or index.ndim > 1 or getattr(value, "shape", None):
         raise Refusal("eager takes a list of int64 indices, and a scalar")
     index = _along(b, wrapped(b, index, x, dim), x, dim)
     return _write(b, x, dim, index, fill_value(b, value, x.dtype))

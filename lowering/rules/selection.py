@@ -122,8 +122,20 @@ def diagonal_scatter(
 ) -> Operand:
     first, second = x.dim(first), x.dim(second)
     others = [dim for dim in range(x.ndim) if dim not in (first, second)]
-    if offset != 0 or source.shape != tuple(x.shape[dim] for dim in (*others, first)):
+    reaches_every_row = source.shape == tuple(x.shape[dim] for dim in (*others, first))
+    if offset != 0 or not (reaches_every_row and b.sizes.at_most(x.shape[first], x.shape[second])):
         raise Refusal("only a main diagonal that reaches every row is supported")
     rows, columns = (b.iota(x.shape[dim], x.ndim - dim - 1) for dim in (first, second))
     spread = b.view(source, x.shape, lambda p: [p[dim] for dim in (*others, first)])
     return b.where(rows.apply("eq", columns), spread.to(x.dtype), x)
+
+
+@rule(aten.as_strided_scatter.default)
+def fill_diagonal(
+    b: Builder, x: Operand, source: Operand, shape: Any, strides: Any, offset: Size = None
+) -> Operand:
+    """How `fill_diagonal_` reaches the graph."""
+    is_plain = x.ndim == 2 and b.result.strides == (x.shape[1], 1) and not offset
+    if not (is_plain and len(strides) == 1 and b.sizes.equal(strides[0], x.shape[1] + 1)):
+        raise Refusal("only the diagonal of a contiguous matrix is supported")
+    return diagonal_scatter(b, x, source)

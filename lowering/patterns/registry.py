@@ -1,0 +1,31 @@
+"""The table from ATen operators to their patterns."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from lowering.rules.registry import Rule
+
+PATTERNS: dict[Any, list[Rule]] = {}
+
+
+@dataclass(frozen=True)
+class Match:
+    node: Node
+    lowered: Callable[[Any], Any]  # another node's argument, as a rule would get it
+
+    def users_of(self, result: int) -> list[Node]:
+        picks = (user for user in self.node.users if user.target is operator.getitem)
+        return [user for pick in picks if pick.args[1] == result for user in pick.users]
+
+
+def pattern(*ops: Any) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for op in ops:
+            PATTERNS.setdefault(op, []).append(function)
+        return function
+
+    return register
