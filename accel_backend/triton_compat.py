@@ -157,7 +157,7 @@ class Interpreter:
 def compile_for(
     kernel: Any, arguments: Sequence[torch.dtype | int], options: Mapping[str, Any], arch: str
 ) -> Any:
-    """Compiles with no GPU, as a launch with aligned tensors of these types and these sizes would."""
+    """Compiles with no GPU, as a launch with these sizes and aligned tensors would."""
     from triton.backends.compiler import GPUTarget
 
     signature, aligned = {}, {}

@@ -3,7 +3,9 @@
 import ast
 import importlib
 import inspect
+from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -41,8 +43,8 @@ class TritonRuntime(Runtime):
 
         return inspect_program(program, arch, sizes)
 
-    def _load(self, program: Program) -> Launcher:
-        raise NotImplementedError
+    @abstractmethod
+    def _load(self, program: Program) -> Launcher: ...
 
 
 class InterpreterRuntime(TritonRuntime):
@@ -83,25 +85,36 @@ class GpuRuntime(TritonRuntime):
         self.device = device
 
     def _load(self, program: Program) -> Launcher:
-        return self._build(program)
+        compat()
+        others = map(self.target.program, schedule_of(program).alternatives)
+        modules = {each: import_program(each) for each in (program, *others)}
+        if len(modules) == 1:
+            return self._build(program, modules[program])
+        from accel_backend.runtime.triton.autotune import tuned
 
-    def _build(self, program: Program) -> Launcher:
-        prepare, module, index = compat().prepare, import_program(program), self.device.index
+        identity = [torch.cuda.get_device_name(self.device), *(each.source for each in modules)]
+        builders = [partial(self._build, each, module) for each, module in modules.items()]
+        return self._on_device(tuned(builders, identity))
+
+    def _build(self, program: Program, module: ModuleType) -> Launcher:
         arguments = argument_types(program, schedule_of(program).hints)
         try:
-            with torch.cuda.device(index):
-                prepare(getattr(module, program.name), arguments, module.OPTIONS)
+            with torch.cuda.device(self.device):
+                compat().prepare(getattr(module, program.name), arguments, module.OPTIONS)
         except Exception as error:  # Triton's passes, ptxas and the driver each have their own
             message = f"Triton failed with {type(error).__name__}\n{error}"
             raise BuildError(message, kernel=program.name) from error
-        launch_here = module.launch
+        return self._on_device(module.launch)
+
+    def _on_device(self, launcher: Launcher) -> Launcher:
+        """Triton launches on the current device, in its current stream."""
+        index = self.device.index
 
         def launch(*args: Any) -> Sequence[torch.Tensor]:
-            """Triton launches on the current device, in its current stream."""
             if torch.cuda.current_device() == index:
-                return launch_here(*args)
+                return launcher(*args)
             with torch.cuda.device(index):
-                return launch_here(*args)
+                return launcher(*args)
 
         return launch
 

@@ -78,10 +78,14 @@ class Blocks(dict[Axis, int]):
         for access in self.kernel.values:
             if isinstance(access, Load | Store):
                 count = self.sizes.hint(volume(access.axes)) * access.dtype.itemsize
-                steps = {a: abs(self.sizes.hint(s)) for a, s in access.index.strides.items()}
+                steps = {v.axes[-1]: s for v, s in access.index.lookups.items() if v.axes}
+                steps = {
+                    a: abs(self.sizes.hint(s)) for a, s in (steps | access.index.strides).items()
+                }
                 if steps:
                     weights[min(steps, key=steps.__getitem__)] += count
-        return tuple(sorted(axes, key=lambda axis: (-weights[axis], -axis.serial)))
+        slight = max(weights.values(), default=0) // 16 + 1
+        return tuple(sorted(axes, key=lambda axis: (-(weights[axis] // slight), -axis.serial)))
 
     def covers(self, axis: Axis) -> bool:
         return self.sizes.at_most(axis.size, self[axis])

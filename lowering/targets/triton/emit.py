@@ -83,7 +83,8 @@ def _as_tuple(items: Iterable[Size | str]) -> str:
 
 def _helpers(body: str) -> list[str]:
     """The functions of the library that the body needs, directly or through each other."""
-    library, used, pending = _library(), set(), [body]
+    library, pending = _library(), [body]
+    used: set[str] = set()
     while pending:
         code = re.sub(r'""".*?"""|#[^\n]*', "", pending.pop(), flags=re.DOTALL)
         for word in set(re.findall(r"(?<![.\w])\w+", code)) & library.keys() - used:

@@ -54,7 +54,7 @@ def operation(op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
 
 
 def takes_literals(op: str) -> bool:
-    return op in _INFIX or op in ("where", "maximum", "minimum")
+    return op in _INFIX or op in ("where", "maximum", "minimum", "floordiv", "mod")
 
 
 def literal(number: Number, dtype: torch.dtype) -> str | None:

@@ -1,10 +1,14 @@
 """Blocks for kernels with a product."""
 
+from dataclasses import replace
+
 import torch
 
-from lowering.ir import Axes, Axis, Dot, ordered, stages_used, without
+from lowering.ir import Axes, Axis, Dot, Index, Kernel, Load, stages_used, volume, walk, without
 from lowering.ir.dtypes import HALVES
+from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
+from lowering.sizes import exact_quotient
 from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.reductions import selections, slots
 from lowering.targets.triton.schedule import WARP, Gpu
@@ -13,6 +17,7 @@ SMALLEST_SIDE = 16  # of an operand of `tl.dot`
 LONGEST_RESIDENT_SIDE = 256
 LONGEST_FUSED_SELECTION = 128
 DEEPEST_REPEATED = 64  # a product that is cheaper to compute in each pass than to write
+RUN = 4  # the float32 values of one vector load
 
 
 def on_tensor_cores(dot: Dot, gpu: Gpu) -> bool:
@@ -20,78 +25,103 @@ def on_tensor_cores(dot: Dot, gpu: Gpu) -> bool:
     return dtype in HALVES or (dtype == torch.float32 and gpu.tf32)
 
 
-def sides(dot: Dot, blocks: Blocks) -> tuple[Axes, Axes]:
-    """The axes down and across the accumulator. A reduction is cheapest across it."""
-    reduced = {axis for stage in blocks.kernel.stages for axis in stage.over}
-
-    def across(axes: Axes) -> tuple[bool, int]:
-        return bool(set(without(axes, blocks.whole)) & reduced), max(a.serial for a in axes)
-
-    down, other = sorted((dot.left_axes, dot.right_axes), key=across)
-    return down, other
-
-
 def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: bool) -> int:
     """Chooses the blocks, and returns the number of warps."""
-    if blocks.volume(dot.batch_axes) > 1:
-        raise Refusal("a result would stay on chip along the batch of a product")
+    if blocks.volume((*dot.batch_axes, *dot.over)) > 1:
+        raise Refusal("a result would stay on chip along the batch or the depth of a product")
     if any(slots(topk, blocks) > LONGEST_FUSED_SELECTION for topk in selections(blocks)):
         raise Refusal(f"a product feeds a topk of at most {LONGEST_FUSED_SELECTION}")
-    down, across = (_longest(side, blocks) for side in sides(dot, blocks))
-    is_bare = blocks.kernel.stages == [dot]
     is_fast = on_tensor_cores(dot, gpu)
-    budget = int(scale * (128 * 128 if is_fast and is_bare else 64 * 64))
+    is_large = is_fast and blocks.kernel.stages == [dot]
+    budget = int(scale * (128 * 128 if is_large else 64 * 64))
     if dot.dtype.itemsize == 8 or not dot.dtype.is_floating_point:
         budget //= 4
-    if selections(blocks):
-        budget //= 2
-    _pad(blocks, sides(dot, blocks))
-    is_short = across in blocks.columns and blocks.padded(across) <= LONGEST_RESIDENT_SIDE
-    if is_short and (selections(blocks) or _passes(dot, blocks) > 1):
-        blocks[across] = max(blocks[across], blocks.padded(across))
-    for side in (32, 64, 128, 256):
-        blocks.grow((across, down), budget, most=side)
-    while may_shrink and blocks.programs < gpu.processors:
-        wide = [a for a in (down, across) if a in blocks.grid and blocks[a] > 2 * SMALLEST_SIDE]
+    elif selections(blocks) and not is_fast:
+        budget //= 2  # operands, keys and tags are all in registers
+    _tile_accumulator(dot, blocks, budget)
+    while may_shrink and blocks.programs < gpu.processors * 3 // 4:
+        wide = [a for a in dot.axes if a in blocks.grid and blocks[a] > 2 * SMALLEST_SIDE]
         if not wide:
             break
         blocks[max(wide, key=blocks.__getitem__)] //= 2
     blocks.grow(blocks.by_contiguity(without(blocks.columns, (*dot.axes, *dot.over))), budget)
-    _tile_depth(dot, blocks, is_fast)
+    _tile_depth(dot, blocks, gpu)
     is_streamed = not all(blocks.covers(a) for a in dot.axes if a in blocks.columns)
-    depth = blocks.sizes.hint(dot.over[-1].size)
-    if is_streamed and _passes(dot, blocks) > 1 and depth > DEEPEST_REPEATED:
+    is_deep = blocks.sizes.hint(volume(dot.over)) > DEEPEST_REPEATED
+    if is_streamed and is_deep and _passes(dot, blocks) > 1:
         raise Refusal("the product would be computed again for each pass over its rows")
     if blocks.volume(dot.axes) > max(budget, SMALLEST_SIDE * 2 * LONGEST_RESIDENT_SIDE):
         raise Refusal("the tile of the product would not fit in registers")
-    per_thread = 64 if is_fast and is_bare else 16
+    per_thread = 64 if is_large else 32 if is_fast else 16
     return min(8, max(4, blocks.largest() // (WARP * per_thread)))
 
 
 def lane_order(dot: Dot, blocks: Blocks) -> Axes:
     """An order of dimensions in which neither operand nor the result needs transposing."""
-    down, across = sides(dot, blocks)
+    down, across = _sides(dot, blocks.kernel)
     return (*down, *dot.over, *across, *without(blocks, (*down, *dot.over, *across)))
 
 
-def _longest(side: Axes, blocks: Blocks) -> Axis:
-    return max(side, key=lambda axis: (axis not in blocks.whole, blocks.padded(axis), axis.serial))
+def in_runs(kernel: Kernel, gpu: Gpu) -> Kernel:
+    """Cuts the depth into runs of four, if the second operand of a float32 product lies along it.
+
+    Without tensor cores Triton copies that operand to shared memory as it was loaded, with no
+    swizzle, and all threads then read one bank. Loaded in runs, it is transposed on the way.
+    """
+    dot = kernel.dot
+    if not dot or dot.left.dtype != torch.float32 or gpu.tf32 or len(dot.over) > 1:
+        return kernel
+    (depth,), across = dot.over, _sides(dot, kernel)[1]
+    second = dot.right if across[0] in dot.right.axes else dot.left
+    loads = (value for value in walk([second]) if isinstance(value, Load))
+    if not any(load.index.stride(depth) == 1 and across[0] in load.axes for load in loads):
+        return kernel
+    runs = exact_quotient(depth.size, RUN)
+    if runs is None or runs == 1 or (depth.limit and exact_quotient(depth.limit, RUN) is None):
+        return kernel
+    outer = Axis(runs, depth.name, depth.limit and exact_quotient(depth.limit, RUN), depth.serial)
+    rewrite = Rewriter({depth: Index({outer: RUN, Axis(RUN, f"{depth.name}_run"): 1})})
+    return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
 
 
-def _pad(blocks: Blocks, both: tuple[Axes, Axes]) -> None:
-    for side in both:
-        blocks[_longest(side, blocks)] *= max(1, SMALLEST_SIDE // blocks.volume(side))
-
-
-def _tile_depth(dot: Dot, blocks: Blocks, is_fast: bool) -> None:
-    depth = _longest(ordered(dot.over), blocks)
-    if blocks.volume(dot.over) > 1:
-        raise Refusal("a result would stay on chip along the depth of a product")
-    # Without tensor cores the whole step is unrolled, with its operands in registers.
-    row_bytes = (64 if blocks.volume(dot.axes) > 64 * 64 else 128) if is_fast else 64
-    blocks[depth] = max(
-        SMALLEST_SIDE, min(blocks.padded(depth), row_bytes // max(2, dot.left.dtype.itemsize))
+def _sides(dot: Dot, kernel: Kernel) -> tuple[Axes, Axes]:
+    """The axes down and across the accumulator. A reduction is cheapest across it."""
+    first = next((s for s in kernel.stages if dot in stages_used(s.operands)), None)
+    reduced = set(first.over if first else ())
+    down, across = sorted(
+        (dot.left_axes, dot.right_axes),
+        key=lambda side: (bool(reduced & set(side)), max(axis.serial for axis in side)),
     )
+    return down, across
+
+
+def _tile_accumulator(dot: Dot, blocks: Blocks, budget: int) -> None:
+    """As square as it can be, but for a short row that several passes or a topk want whole."""
+    down, across = (
+        sorted(side, key=lambda a: (a in blocks.whole, a in blocks.grid, -blocks.padded(a)))
+        for side in _sides(dot, blocks.kernel)
+    )
+    columns = [axis for axis in across if axis in blocks.columns]
+    is_short = blocks.sizes.hint(volume(columns)) <= LONGEST_RESIDENT_SIDE
+    if is_short and (selections(blocks) or _passes(dot, blocks) > 1):
+        blocks.update({axis: blocks.padded(axis) for axis in columns})
+    for length in (SMALLEST_SIDE, 32, 64, 128, 256):
+        for side in (across, down):
+            for axis in side:
+                most = blocks[axis] * length // blocks.volume(side)
+                size = blocks.sizes.hint(axis.size)
+                if most <= 64 or -size % most <= size // 4:  # the last tile is not mostly padding
+                    blocks.grow([axis], budget, most)
+            blocks[side[0]] *= max(1, SMALLEST_SIDE // blocks.volume(side))
+
+
+def _tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
+    # Without tensor cores a step is unrolled whole, with its operands in registers.
+    is_long = on_tensor_cores(dot, gpu) and blocks.volume(dot.axes) <= 64 * 64
+    step = (128 if is_long else 64) // max(2, dot.left.dtype.itemsize)
+    for axis in reversed(dot.over):
+        blocks[axis] = min(blocks.padded(axis), max(1, step // blocks.volume(dot.over)))
+    blocks[dot.over[0]] *= max(1, SMALLEST_SIDE // blocks.volume(dot.over))
 
 
 def _passes(dot: Dot, blocks: Blocks) -> int:

@@ -6,6 +6,7 @@ from lowering.targets.triton.schedule import WARP, Gpu, Method
 
 BUSY_WARPS = 16  # for each processor: enough to hide the latency of memory
 LONGEST_RESIDENT_ROW = 8192
+LONGEST_REVISITED_ROW = 16384  # held on chip because several passes need it
 LONGEST_MERGE = 256  # of k; a sorting network for more costs more than counting digits
 LONGEST_INSERTION = 64
 MOST_ROUND_WORK = 4096  # k times the length of the row
@@ -55,14 +56,15 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float) -> int:
         blocks.grow(columns, budget)
         blocks.grow(rows, budget // 4)
         return _warps(blocks, per_thread=16, most=8)
+    passes = sum(bool(set(phase.axes) & set(columns[:1])) for phase in blocks.phases)
+    longest = scale * (LONGEST_REVISITED_ROW if passes > 1 else LONGEST_RESIDENT_ROW)
     if chosen:
         # A warp that has a row to itself needs no shared memory and no barrier.
         warps = min(8, power_of_two(BUSY_WARPS * gpu.processors // blocks.programs) // 2 or 1)
-        fits = blocks.row_length <= 1024 * warps * scale
+        fits = blocks.row_length <= (longest if passes > 1 else 1024 * warps * scale)
         blocks.grow(columns, blocks.row_length if fits else int(512 * warps * scale))
         blocks.grow(rows, int(512 * scale))
         return _warps(blocks, per_thread=32 if blocks.largest() <= 1024 else 16, most=16)
-    longest = LONGEST_RESIDENT_ROW * (2 if len(blocks.phases) > 2 else 1) * scale
     blocks.grow(columns, blocks.row_length if blocks.row_length <= longest else int(4096 * scale))
     blocks.grow(rows, int(1024 * scale))
     return _warps(blocks, per_thread=16 if blocks.largest() > 1024 else 8, most=16)

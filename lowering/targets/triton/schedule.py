@@ -9,6 +9,7 @@ import torch
 
 from lowering.ir import Axes, Axis, TopK
 from lowering.schedules import Grid, Schedule, Tiling
+from lowering.sizes import Sizes, ceil_div, product
 
 WARP = 32
 
@@ -67,6 +68,11 @@ class TritonSchedule(Schedule):
             topk: Scratch(f"scratch{number}", key_type(topk), 2 * self.slots(topk))
             for number, topk in enumerate(collecting)
         }
+
+    def scratch_bytes(self, sizes: Sizes) -> int:
+        programs = (ceil_div(axis.size, self.blocks[axis]) for axis in self.grid_axes)
+        each = sum(scratch.count * scratch.dtype.itemsize for scratch in self.scratch.values())
+        return each * sizes.hint(product(programs))
 
     def slots(self, topk: TopK) -> int:
         return self.blocks[topk.rank] if topk.rank else 1

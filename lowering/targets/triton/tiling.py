@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from lowering.ir import Axis, Index, InRange, Kernel, TopK, volume, without
-from lowering.passes.split import can_split, split
+from lowering.passes.screening import screen
+from lowering.passes.split import ALIGNMENT, can_split, split
 from lowering.refusal import Refusal
 from lowering.sizes import Size, Sizes
 from lowering.targets.triton import products, reductions
-from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks, power_of_two
+from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
 from lowering.targets.triton.schedule import Gpu, TritonSchedule
 
 LARGEST_K = 4096
@@ -21,9 +22,11 @@ def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> l
     for stage in kernel.stages:
         if isinstance(stage, TopK) and not sizes.at_most(stage.k, LARGEST_K):
             raise Refusal(f"k is at most {LARGEST_K}")
-    cut = _choose_split(kernel, sizes, gpu)
-    kernels = split(kernel, *cut, sizes) if cut else [kernel]
-    schedules = [_schedule(each, sizes, gpu) for each in kernels]
+    kernels = screen(kernel, sizes, longer_than=reductions.LONGEST_REVISITED_ROW)
+    if not kernels:
+        cut = _choose_split(kernel, sizes, gpu)
+        kernels = split(kernel, *cut, sizes) if cut else [kernel]
+    schedules = [_schedule(products.in_runs(each, gpu), sizes, gpu) for each in kernels]
     return [_with_alternatives(each, sizes, gpu) for each in schedules] if autotune else schedules
 
 
@@ -46,17 +49,27 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     if kernel.dot and axis in kernel.dot.over:
         per_processor, shortest = 1, 256
     elif kernel.dot:
-        per_processor, shortest = 4, max(256, 32 * k)
+        per_processor, shortest = 3, max(256, 32 * k)
     elif any(reductions.wants_radix(topk, blocks) for topk in chosen):
-        per_processor, shortest = 1, 16 * k
+        per_processor, shortest = 1, 32 * k
     elif chosen:
         per_processor, shortest = reductions.BUSY_WARPS, max(2048, 32 * k)
     else:
         per_processor, shortest = 4, max(64, 8192 * length // work)
-    wanted = power_of_two(per_processor * gpu.processors // blocks.programs + 1) // 2
-    parts = min(wanted, power_of_two(length // shortest + 1) // 2, MOST_PARTS)
-    is_worth = parts > 1 and work >= (SHORTEST_SPLIT // 4 if chosen else SHORTEST_SPLIT)
-    return (axis, parts) if is_worth else None
+    most = min(per_processor * gpu.processors // blocks.programs, length // shortest, MOST_PARTS)
+    if most < 2 or work < (SHORTEST_SPLIT // 4 if chosen else SHORTEST_SPLIT):
+        return None
+    return axis, _most_even(sizes.hint(axis.size), most)
+
+
+def _most_even(length: int, most: int) -> int:
+    """The last part takes what is left over, and the launch lasts as long as it does."""
+
+    def last_part(parts: int) -> int:
+        return length - (parts - 1) * (length // (parts * ALIGNMENT) * ALIGNMENT or length // parts)
+
+    most = min(most, length)
+    return min(range(max(2, most // 2), most + 1), key=last_part, default=1)
 
 
 def _tile(blocks: Blocks, gpu: Gpu, scale: float = 1, may_shrink: bool = True) -> int:
@@ -76,7 +89,7 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, scale: float = 1) -> Trito
     if blocks.largest() > LARGEST_BLOCK:
         raise Refusal("its blocks would not fit in registers")
     dot = kernel.dot
-    order = products.lane_order(dot, blocks) if dot else _ranks_last(kernel, topks)
+    order = products.lane_order(dot, blocks) if dot else kernel.axes
     return TritonSchedule(
         kernel,
         blocks.constraints(),
@@ -109,11 +122,6 @@ def _stores_dominate(kernel: Kernel, sizes: Sizes) -> bool:
     read = max((sizes.hint(volume((*s.axes, *s.over))) for s in kernel.stages), default=0)
     written = max(sizes.hint(volume(store.axes)) for store in kernel.stores)
     return written >= max(16 * read, SHORTEST_SPLIT // 4 * sizes.hint(volume(kernel.rows)))
-
-
-def _ranks_last(kernel: Kernel, topks: list[TopK]) -> tuple[Axis, ...]:
-    ranks = [topk.rank for topk in topks if topk.rank]
-    return (*without(kernel.axes, ranks), *dict.fromkeys(ranks))
 
 
 def _extents(kernel: Kernel, sizes: Sizes) -> set[Size]:

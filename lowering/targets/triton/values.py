@@ -121,7 +121,7 @@ class Values:
         sources = [arg.value if isinstance(arg, Broadcast) else arg for arg in value.args]
         numbers = {i: x for i, x in enumerate(sources) if isinstance(x, Const)}
         if set(range(len(sources))[-2:]) <= numbers.keys():
-            numbers.popitem()
+            del numbers[len(sources) - 2 if len(sources) > 1 else 0]
         for i, const in numbers.items() if expressions.takes_literals(value.op) else ():
             texts[i] = expressions.literal(const.number, const.dtype) or texts[i]
         return Block(expressions.operation(value.op, value.args[-1].dtype, texts), dims)

@@ -16,7 +16,7 @@ def minimum(a, b):
 
 @triton.jit
 def floor_divide(a, positive):
-    return a // positive - (a % positive < 0).to(a.dtype)
+    return a // positive - (a % positive < 0).to(tl.int32)
 
 
 @triton.jit
@@ -34,8 +34,13 @@ def in_range(index, size, mask):
 
 @triton.jit
 def take(rows, places):
-    """The places in lanes that do not exist are arbitrary, so all are kept within the row."""
-    return tl.gather(rows, places & (rows.shape[1] - 1), 1)
+    """Flat, because Triton fails to compile some gathers in two dimensions.
+
+    The places in lanes that do not exist are arbitrary, so all are kept within their row.
+    """
+    flat = tl.arange(0, rows.shape[0])[:, None] * rows.shape[1] + (places & (rows.shape[1] - 1))
+    taken = tl.gather(tl.reshape(rows, [rows.numel]), tl.reshape(flat, [flat.numel]), 0)
+    return tl.reshape(taken, flat.shape)
 
 
 @triton.jit

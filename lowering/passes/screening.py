@@ -1,0 +1,205 @@
+"""A topk of a softmax over long rows, in one pass over them instead of three.
+
+The first kernel keeps three numbers for each group of a row: its extremes and its sum of
+exponentials. They give the softmax's statistics, and since each score rises or falls with its
+logit, each group's best score too. The k best scores lie in the k best groups, so the second kernel
+reads only those again. Ties and NaN come out as they would from the whole row.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowering.ir import (
+    MAX,
+    MIN,
+    SUM,
+    Axis,
+    Broadcast,
+    Buffer,
+    Cast,
+    Const,
+    Gather,
+    Index,
+    Iota,
+    Kernel,
+    Load,
+    Map,
+    Positions,
+    Reduce,
+    Store,
+    TopK,
+    Value,
+    ordered,
+    volume,
+    walk,
+)
+from lowering.ir.rewrite import Rewriter
+from lowering.passes.broadcast import insert_broadcasts
+from lowering.sizes import Size, Sizes, ceil_div, contiguous_strides, exact_quotient, least
+
+SHORTEST_GROUP, LONGEST_GROUP = 32, 1024
+READ_AGAIN = 32  # one part in so many of a row, where the shortest group allows
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    topk: TopK
+    peak: Reduce
+    total: Reduce
+
+    @property
+    def logits(self) -> Value:
+        return self.peak.value
+
+    @property
+    def column(self) -> Axis:
+        return self.topk.over[-1]
+
+
+def screen(kernel: Kernel, sizes: Sizes, longer_than: int) -> list[Kernel] | None:
+    """The two kernels, if this one has that form. The first has a row axis named `part`."""
+    plain = Rewriter(change=lambda _, new: new.value if isinstance(new, Broadcast) else new)
+    kernel = replace(kernel, stores=tuple(map(plain, kernel.stores)))
+    softmax = _recognise(kernel)
+    if not softmax or sizes.at_most(volume(softmax.topk.over), longer_than):
+        return None
+    length, k = volume(softmax.topk.over), softmax.topk.k
+    widest = max(SHORTEST_GROUP, sizes.hint(length) // sizes.hint(k * READ_AGAIN))
+    width = min(LONGEST_GROUP, 1 << (widest.bit_length() - 1))
+    if not (sizes.at_most(2 * k * width, length) and sizes.at_most(k, softmax.column.size)):
+        return None
+    summary = _summarise(softmax, width, kernel)
+    values, positions = _select(softmax, width, summary)
+    wanted = (v for v in kernel.values if isinstance(v, Positions) and v.topk is softmax.topk)
+    found: dict[Value, Value] = dict.fromkeys(wanted, positions)
+    rewrite = Rewriter(change=(found | {softmax.topk: values}).get)
+    selection = replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
+    return [insert_broadcasts(summary), insert_broadcasts(selection)]
+
+
+def _recognise(kernel: Kernel) -> _Softmax | None:
+    match kernel.stages:
+        case [Reduce() as peak, Reduce() as total, TopK(largest=True) as topk, *later] if topk.rank:
+            softmax = _Softmax(topk, peak, total)
+        case _:
+            return None
+    match total.value:
+        case Map("exp", (Map("sub", operands),)) if operands == (softmax.logits, peak):
+            column = softmax.column
+        case _:
+            return None
+    downstream = walk(kernel.stores, stop=lambda value: value is topk)
+    holds = (
+        (peak.reducer, total.reducer) == (MAX, SUM)
+        and peak.over == total.over == (column,)
+        and set(topk.value.axes) == {*kernel.rows, *topk.over}
+        and not any(set(topk.over) & set(v.axes) or v in (peak, total) for v in downstream)
+        and not any(set(topk.over) & set(stage.over) for stage in later)
+        and not any(isinstance(value, Gather) for value in walk([topk]))
+        and not any(isinstance(v, Gather) and isinstance(v.value, Positions) for v in downstream)
+        and _is_monotonic(topk.value, softmax)
+    )
+    return softmax if holds else None
+
+
+def _is_monotonic(value: Value, softmax: _Softmax) -> bool:
+    """Whether it rises or falls with the logit, and is NaN at an extreme if it is anywhere."""
+    while value is not softmax.logits:
+        varying = [x for x in value.operands if softmax.column in x.axes]
+        match value, varying:
+            case (Map("add" | "sub" | "exp"), [_]) | (Map("mul"), [Map("exp")]):
+                value = varying[0]
+            case Cast(_, dtype), [source] if dtype.is_floating_point:
+                value = source
+            case _:
+                return False
+    return True
+
+
+def _summarise(softmax: _Softmax, width: int, kernel: Kernel) -> Kernel:
+    column = softmax.column
+    part = Axis(ceil_div(column.size, width), "part", serial=-1)
+    is_even = exact_quotient(column.size, width) is not None
+    limit = None if is_even else least(width, column.size - width * part.symbol)
+    within = Axis(width, column.name, limit, column.serial)
+    logits = Rewriter({column: Index({part: width, within: 1})})(softmax.logits)
+    highest, lowest = (Reduce((within,), logits, reducer) for reducer in (MAX, MIN))
+    is_empty = Map("eq", (highest, Const(-math.inf, logits.dtype)))
+    shift = Map("where", (is_empty, Const(0.0, logits.dtype), highest))
+    total = Reduce((within,), Map("exp", (Map("sub", (logits, shift)),)), SUM)
+    layout = (*softmax.peak.axes, part)
+    shape = tuple(axis.size for axis in layout)
+    stores = tuple(
+        Store(Buffer(logits.dtype, shape, contiguous_strides(shape)), Index.flat(layout), value)
+        for value in (highest, lowest, total)
+    )
+    return Kernel(stores, ordered(layout), kernel.origins)
+
+
+def _select(softmax: _Softmax, width: int, summary: Kernel) -> tuple[Value, Value]:
+    """What takes the place of the topk and of its positions."""
+    topk, length = softmax.topk, softmax.column.size
+    outer, groups = topk.over[:-1], Axis(ceil_div(length, width), "groups")
+    place = Index.flat((*softmax.peak.axes, groups))
+    highest, lowest, totals = (Load(buffer, place) for buffer in summary.outputs)
+    peak = Reduce((groups,), highest, MAX)
+    rescaled = Map("mul", (totals, Map("exp", (Map("sub", (highest, peak)),))))
+    total = Reduce((groups,), rescaled, SUM)
+    statistics: dict[Value, Value] = {softmax.peak: peak, softmax.total: total}
+
+    def score_of(logit: Value) -> Value:
+        replaced = {softmax.logits: logit, **statistics}
+        return Rewriter(change=replaced.get)(topk.value)
+
+    bound = Map("maximum", (score_of(highest), score_of(lowest)))
+    ranked = Axis(topk.k, "ranked")
+    best = TopK((*outer, groups), bound, ranked, True, True)
+    # Candidates must stand in the order of the row, for ties to go to the lowest position.
+    chosen, within = Axis(topk.k, "chosen"), Axis(width, "within")
+    in_order = TopK((ranked,), Cast(Positions(best), torch.int32), chosen, False, False)
+    group = Cast(in_order, torch.int64)
+
+    def locate(group: Value, offset: Value) -> tuple[Value, Value]:
+        start = _arithmetic("mul", _arithmetic("mod", group, groups.size), width)
+        return _arithmetic("floordiv", group, groups.size), Map("add", (start, offset))
+
+    row, column = locate(group, Iota(Index.of(within)))
+    at = {softmax.column: Index.of(_arithmetic("minimum", column, length - 1))}
+    for axis, step in zip(outer, contiguous_strides(a.size for a in outer), strict=True):
+        at[axis] = Index.of(_arithmetic("mod", _arithmetic("floordiv", row, step), axis.size))
+    scores = _at(topk.value, at, statistics)
+    padded = Map("where", (_arithmetic("lt", column, length), scores, Const(-math.inf, topk.dtype)))
+    final = replace(topk, over=(chosen, within), value=padded)
+    number, offset = (_arithmetic(op, Positions(final), width) for op in ("floordiv", "mod"))
+    row, column = locate(Cast(Gather(in_order, (chosen,), Index.of(number)), torch.int64), offset)
+    position = Map("add", (_arithmetic("mul", row, length), column)) if outer else column
+    return final, position
+
+
+def _at(value: Value, at: dict[Axis, Index], statistics: dict[Value, Value]) -> Value:
+    """The value at positions that are data."""
+
+    def change(old: Value, new: Value) -> Value:
+        if isinstance(old, Reduce):
+            over = tuple(axis for axis in old.axes if axis in at)
+            index = Index.offset(
+                map(at.__getitem__, over), contiguous_strides(a.size for a in over)
+            )
+            return Gather(statistics[old], over, index) if over else statistics[old]
+        if isinstance(new, Iota):
+            total: Value = Iota(Index(new.index.strides, new.index.constant))
+            for lookup, stride in new.index.lookups.items():
+                total = Map("add", (total, _arithmetic("mul", lookup, stride)))
+            return total
+        return new
+
+    return Rewriter(at, change)(value)
+
+
+def _arithmetic(op: str, value: Value, size: Size) -> Value:
+    if size == 1 and op in ("mul", "floordiv"):
+        return value
+    number = Const(size, torch.int64) if isinstance(size, int) else Iota(Index(constant=size))
+    return Map(op, (value, number))
