@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from accel_backend.cuda_graphs import replayed
 from accel_backend.errors import BuildError, UnsupportedError
 from accel_backend.host import host_function
 from accel_backend.options import Options
@@ -70,7 +71,8 @@ class CompiledGraph:
     def _host_function(self, plan: Plan, launchers: dict[Launch, Launcher]) -> Function:
         trusts_inputs = not self._is_backward
         if not self._options.verify:
-            return host_function(self._module, plan, launchers, trusts_inputs)
+            function = host_function(self._module, plan, launchers, trusts_inputs)
+            return replayed(function, plan) if self._options.cuda_graphs else function
         from accel_backend.debug.verify import Verifier
 
         verifier = Verifier(plan)

@@ -11,6 +11,7 @@ import torch
 
 from accel_backend import cache
 from accel_backend.explanation import explain
+from accel_backend.nki import sdk
 from accel_backend.runtime.cpu import compiler, processor
 
 
@@ -40,7 +41,7 @@ def examine() -> bool:
 def _cpu() -> Findings:
     vectors = processor.host_instructions().name
     return Findings(
-        {"compiler": _compiler(), "processor": f"{vectors}, {torch.get_num_threads()} threads"},
+        {"compiler": _compiler(), "processor": vectors, "threads": str(torch.get_num_threads())},
         "install gcc or clang (Debian: apt install gcc), or name a compiler in CC",
     )
 
@@ -56,9 +57,11 @@ def _triton() -> Findings:
 
 def _nki() -> Findings:
     devices = sorted(path.name for path in Path("/dev").glob("neuron*"))
-    packages = (f"{name} {_version(name)}" for name in ("nki", "neuronx-cc", "torch-neuronx"))
-    facts = {"SDK": ", ".join(packages), "devices": ", ".join(devices) or "none"}
-    facts["hardware"] = "needs a Trainium instance and the Neuron SDK from AWS's own package index"
+    facts = {
+        "devices": ", ".join(devices) or "none",
+        "chip": sdk.chip_name() + ("" if devices else ", simulated"),
+        "SDK": sdk.what_to_install("xla") or f"nki {_version('nki')}",
+    }
     return Findings(facts, "the simulator is part of accel: install accel again")
 
 
