@@ -2,20 +2,22 @@
 
 import argparse
 import gc
+import importlib.util
 import json
 import os
 import platform
 import re
+import sys
 import tempfile
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from benchmarks import end_to_end, kernels, plots, roofline, startup, tables
+from benchmarks import end_to_end, kernels, roofline, startup, tables
 from benchmarks.contest import Entry, Record, Settings
 
 PARTS = {
@@ -44,6 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--scale is above 0 and at most 1, and --rounds is at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
+    needs_models = {"models", "generation", "training"}
+    if needs_models & dict(entries).keys() and not _has("transformers", "models are left out"):
+        entries = [(part, entry) for part, entry in entries if part not in needs_models]
     args.out.mkdir(parents=True, exist_ok=True)
     settings = Settings(args.device, args.scale, args.rounds, not args.no_inductor)
     with tempfile.TemporaryDirectory() as caches:  # empty, so that first calls really compile
@@ -51,8 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = run(entries, settings, args.out / "results.json")
     report = tables.markdown(results)
     (args.out / "results.md").write_text(report, encoding="utf-8")
-    plots.save(results, args.out)
-    print(f"{report}\nJSON, this table and the plots are in {args.out}")
+    if _has("matplotlib", "nothing is plotted"):
+        importlib.import_module("benchmarks.plots").save(results, args.out)
+    print(f"{report}\nThe results are in {args.out}")
     return any("error" in record for part in results["parts"].values() for record in part.values())
 
 
@@ -80,17 +86,32 @@ def choose(names: Sequence[str]) -> list[tuple[str, Entry]]:
 
 def run(entries: Sequence[tuple[str, Entry]], settings: Settings, path: Path) -> dict[str, Any]:
     results: dict[str, Any] = {"setup": _setup(settings), "parts": {}}
-    with tqdm(entries, desc="starting the compilers", unit="entry") as progress:
-        # What a compiler does once in a process is the part `startup`, and no entry's cost.
-        for call in settings.calls(lambda x: x.exp().amax(0), [torch.ones(3, 3)]).values():
-            call()
-        for part, entry in progress:
-            progress.set_description(f"{part}/{entry.name}")
-            record = results["parts"].setdefault(part, {})[entry.name] = _measure(entry, settings)
-            if "error" in record:
-                progress.write(f"{part}/{entry.name} failed: {record['error']}")
-            path.write_text(json.dumps(results, indent=1))
+    # What a compiler does once in a process belongs to the part `startup`, not to the first entry.
+    for call in settings.calls(lambda x: x.exp().amax(0), [torch.ones(3, 3)]).values():
+        call()
+    for part, entry in _with_progress(entries):
+        results["parts"].setdefault(part, {})[entry.name] = _measure(entry, settings)
+        path.write_text(json.dumps(results, indent=1))
     return results
+
+
+def _with_progress(entries: Sequence[tuple[str, Entry]]) -> Iterator[tuple[str, Entry]]:
+    if importlib.util.find_spec("tqdm"):
+        from tqdm import tqdm
+
+        for part, entry in (bar := tqdm(entries, unit="entry")):
+            bar.set_description(f"{part}/{entry.name}")
+            yield part, entry
+    else:
+        for number, (part, entry) in enumerate(entries, 1):
+            print(f"{number}/{len(entries)} {part}/{entry.name}", file=sys.stderr)
+            yield part, entry
+
+
+def _has(package: str, otherwise: str) -> bool:
+    if not (found := importlib.util.find_spec(package) is not None):
+        print(f"{package} is not installed, so {otherwise}", file=sys.stderr)
+    return found
 
 
 def _measure(entry: Entry, settings: Settings) -> Record:
@@ -102,6 +123,7 @@ def _measure(entry: Entry, settings: Settings) -> Record:
             warnings.filterwarnings("error", "accel is running this graph in eager")
             return entry.measure(settings)
     except Exception as error:  # one failure should not cost the rest of the run
+        traceback.print_exc(limit=-3)
         return {"error": f"{type(error).__name__}: {error}".partition("\n")[0]}
 
 
