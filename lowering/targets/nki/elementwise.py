@@ -14,7 +14,6 @@ from lowering.targets.nki.instructions import (
     BITWISE,
     Instruction,
     Limb,
-    stored_as,
 )
 from lowering.targets.nki.nest import Nest, Tile, literal, nki_type
 
@@ -48,9 +47,9 @@ class Elementwise:
         self._outermost = len(nest.blocks) - 1
         self._absorbed: dict[Value, Value] = {}  # by each instruction that does the work of two
         values = walk(roots, stop=lambda value: isinstance(value, Dot))
-        uses = Counter(x for value in values if not isinstance(value, Dot) for x in value.operands)
+        self._uses = Counter(x for v in values if not isinstance(v, Dot) for x in v.operands)
         for value in (value for value in values if isinstance(value, Instruction)):
-            once = (x for x in value.args if uses[x] == 1 and self._can_absorb(value, x))
+            once = (x for x in value.args if self._uses[x] == 1 and self._can_absorb(value, x))
             if inner := next(once, None):
                 self._absorbed[value] = inner
         self._inlined = set(self._absorbed.values())
@@ -71,7 +70,8 @@ class Elementwise:
         limbs = [self.view(nest, limb, axes) for limb in value.args]
         tile = nest.allocate("packed", value.dtype, axes)
         for number, limb in enumerate(limbs):
-            nest.issue("tensor_copy", _limb(tile.name, value.dtype, number), limb)
+            read_as = torch.int16 if number == len(limbs) - 1 else torch.uint16
+            nest.issue("tensor_copy", _limb(nest, tile, read_as, number), limb)
         return tile
 
     def _is_ready(self, value: Value) -> bool:
@@ -95,10 +95,10 @@ class Elementwise:
             case Load(buffer, index):
                 lookups = {found: self.tile(found) for found in index.lookups}
                 return transfers.load(nest, value, self.buffer_names[buffer], lookups)
-            case Limb(source, number):
+            case Limb(source, read_as, number):
                 whole = self.tile(source)
                 tile = nest.allocate("limb", dtype, whole.axes)
-                nest.issue("tensor_copy", tile.name, _limb(nest.view(whole), whole.dtype, number))
+                nest.issue("tensor_copy", tile.name, _limb(nest, whole, read_as, number))
                 return tile
             case Gather(source, over, index):
                 (position,) = index.lookups
@@ -198,15 +198,26 @@ class Elementwise:
         else:
             branch = self.tile(over)
             source = nest.view(nest.converted(branch, value.dtype, branch.axes), axes)
-        tile = nest.allocate("chosen", value.dtype, axes)
-        if isinstance(constant := narrow(under), Const):
-            nest.issue("memset", tile.name, literal(constant.number, value.dtype))
-        else:
-            base = self.view(nest, under, axes)
-            nest.issue("tensor_copy", tile.name, base, engine=nest.routine("topk", "spare_engine"))
+        tile = self._writable(nest, under, value.dtype, axes)
         nest.issue(
             "tensor_copy_predicated", tile.name, source, nest.view(predicate, axes), **options
         )
+        return tile
+
+    def _writable(self, nest: Nest, value: Value, dtype: torch.dtype, axes: Axes) -> Tile:
+        """A tile of the value that may be overwritten: its own, if nothing else will read it."""
+        if isinstance(constant := narrow(value), Const):
+            tile = nest.allocate("chosen", dtype, axes)
+            nest.issue("memset", tile.name, literal(constant.number, dtype))
+            return tile
+        source = self.tile(value)
+        is_alias = isinstance(value, Instruction) and value.op in ("bits", "check")
+        is_spent = self._uses[value] == 1 and not is_alias and not isinstance(value, Broadcast)
+        if is_spent and (source.block, source.dtype, source.axes) == (nest.blocks[-1], dtype, axes):
+            return source
+        tile = nest.allocate("chosen", dtype, axes)
+        engine = nest.routine("topk", "spare_engine")
+        nest.issue("tensor_copy", tile.name, nest.view(source, axes), engine=engine)
         return tile
 
     def _can_absorb(self, value: Instruction, inner: Value) -> bool:
@@ -241,7 +252,6 @@ class Elementwise:
         return nest.view(nest.converted(self.tile(value), torch.float32, ()))
 
 
-def _limb(name: str, dtype: torch.dtype, number: int) -> str:
-    count = dtype.itemsize // 2
-    is_signed = number == count - 1 and stored_as(dtype).is_signed
-    return f"{name}.view(nl.{'int16' if is_signed else 'uint16'})[:, {number}::{count}]"
+def _limb(nest: Nest, tile: Tile, read_as: torch.dtype, number: int) -> str:
+    count = tile.dtype.itemsize // read_as.itemsize
+    return f"{nest.view(tile)}.view({nki_type(read_as)})[:, {number}::{count}]"

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from lowering.ir import SUM, Axes, Dot, Positions, Reduce, Store, TopK, Value, without
+from lowering.ir import SUM, Axes, Dot, Positions, Reduce, Stage, Store, TopK, Value, without
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.passes.indexing import Indexing
 from lowering.schedules import Phase, phases
@@ -42,6 +42,7 @@ class Emitter:
 
     def _pass(self, phase: Phase) -> None:
         nest, loops = self.nest, self.layout.column_loops(phase)
+        nest.write(f"# {'; '.join(dict.fromkeys(map(self._purpose, phase.members)))}")
         steps = []
         # An activation can sum its results, but only if the sum is the first to ask for it.
         for member in sorted(phase.members, key=lambda m: getattr(m, "reducer", None) is not SUM):
@@ -58,6 +59,15 @@ class Emitter:
                 step()
 
         nest.loops(loops, body)
+
+    def _purpose(self, member: Stage | Store) -> str:
+        if isinstance(member, Store):
+            return f"write {self.names[member.buffer]}"
+        over = ", ".join(axis.name for axis in member.over)
+        if isinstance(member, TopK):
+            return f"the {'largest' if member.largest else 'smallest'} {member.k} over {over}"
+        assert isinstance(member, Reduce)
+        return f"{member.reducer.name} over {over}"
 
     def _store(self, store: Store) -> None:
         nest, value = self.nest, narrow(store.value)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from lowering.ir import (
+    SUM,
     Axes,
     Axis,
     Const,
@@ -76,9 +77,12 @@ class Estimate:
                 self._product(value, loops)
             case TopK():
                 self._search(value)
-            case Reduce():
-                self._bytes[None] += 8 * layout.width(value.axes, partition)
-                self._work(Engine.vector, n + costs.MIN_CYCLES, 2)
+            case Reduce(_, source, reducer):
+                kept = layout.width(value.axes, partition)
+                is_fused = isinstance(source, Instruction) and source.op in ACTIVATIONS
+                is_fused &= reducer is SUM and kept == 1  # the activation sums as it goes
+                self._bytes[None] += 8 * kept
+                self._work(Engine.vector, n * (not is_fused) + costs.MIN_CYCLES, 2)
             case Iota():
                 self._work(Engine.gpsimd, costs.gpsimd_cycles(n))
             case Gather():
@@ -86,6 +90,11 @@ class Estimate:
                 self._work(Engine.gpsimd, costs.gather_cycles(n))
             case Instruction(op) if op in ACTIVATIONS:
                 self._work(Engine.scalar, n)
+            case Instruction("bits" | "check"):
+                pass
+            case Instruction(_, (source, Const())) if source.dtype.itemsize == 2:
+                half = value.dtype.itemsize == 2
+                self._work(Engine.vector, costs.unary_cycles(TRN2, n, half=half))
             case Instruction("reciprocal"):
                 self._work(Engine.vector, costs.reciprocal_cycles(n))
             case Instruction(op, args):
@@ -157,9 +166,12 @@ class Estimate:
         self._work(Engine.vector, repeats * (cycles + is_merged * scan(2 * k)))
         self._work(Engine.scalar, repeats * 3 * n, repeats * instructions)
         self._bytes[None] += 8 * k * searches
-        keys = (16 if topk.dtype == torch.int32 else 4) * max(n, 2 * k * is_merged)
+        # Keys and columns, in the larger of the two searches; a merge also has its pool.
+        keys = max(n, 2 * k * is_merged) * (12 if topk.dtype == torch.int32 else 4)
+        columns = k * (16 if topk.dtype == torch.int32 else 4) + 20 * k * is_merged
+        blocks = 8 * min(n, 2048) + 9 * min(k, 256)
         reordered = n * searches * topk.dtype.itemsize if len(topk.value.axes) > 2 else 0
-        self._bytes[self._phase] += keys + reordered + 8 * min(n, 2048) + (12 + 32 * is_merged) * k
+        self._bytes[self._phase] += keys + columns + blocks + reordered
 
     def _executions(self, axes: Iterable[Axis], loops: Axes) -> float:
         """A value is computed inside the innermost loop that it depends on."""

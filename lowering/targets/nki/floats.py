@@ -167,7 +167,11 @@ class Floats:
         return self.where(is_ordinary, result, special)
 
     def _halves(self, x: Value) -> tuple[Value, Value]:
-        upper = self.apply("bits", self._masked(x, _UPPER_HALF_OF_MANTISSA))
+        if isinstance(x, Const):
+            bits = np.float32(x.number).view(np.int32) & np.int32(_UPPER_HALF_OF_MANTISSA)
+            upper = self.value(float(bits.view(np.float32)))
+        else:
+            upper = self.apply("bits", self._masked(x, _UPPER_HALF_OF_MANTISSA))
         return upper, self.apply("subtract", x, upper)
 
     def _masked(self, x: Value, mask: int) -> Value:

@@ -37,9 +37,10 @@ class Instruction(Map):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Limb(Value):
-    """Sixteen bits of an integer, counted from the lowest. The highest limb has the sign."""
+    """The bytes of an integer, read as narrower ones of type `read_as`. Number 0 is the lowest."""
 
     value: Value
+    read_as: torch.dtype
     number: int
 
     @cached_property

@@ -42,10 +42,13 @@ class Integers:
         if max(-low, high) <= EXACT and x.dtype != torch.int64:
             return (self.f.bounded(x, low, high),)
         top = x.dtype.itemsize // 2 - 1
-        lower = (self.f.bounded(Limb(x, number), 0, BASE - 1) for number in range(top))
-        return (*lower, self.f.bounded(Limb(x, top), low // BASE**top, high // BASE**top))
+        lower = (self.f.bounded(Limb(x, torch.uint16, n), 0, BASE - 1) for n in range(top))
+        upper = Limb(x, torch.int16, top)
+        return (*lower, self.f.bounded(upper, low // BASE**top, high // BASE**top))
 
     def pack(self, x: Limbs, dtype: torch.dtype) -> Value:
+        if len(x) == 1 and dtype == torch.int32 and x[0].dtype == torch.uint32:
+            return self.f.apply("bits", x[0], dtype=dtype)
         if len(x) == 1 and dtype != torch.int64:
             return self.f.convert(x[0], dtype)
         return self.f.apply("pack", *self._resized(x, dtype.itemsize // 2), dtype=dtype)
@@ -62,24 +65,18 @@ class Integers:
             raise Refusal("the chip computes this in float32, which is exact only up to 2**24")
         return x[0]
 
-    def from_float(self, x: Value) -> Limbs:
-        """As int32, truncated. What does not fit gives the lowest, as it does on x86."""
+    def nearest(self, x: Value) -> Limbs:
+        """A float as int32, rounded to even. What does not fit gives the lowest, as on x86."""
         fits = self.f.apply("less", self.f.apply("abs", x), 2.0**31)
-        whole = self.f.where(fits, self.f.whole("trunc", x), -(2.0**31))
-        return self.unpack(self.f.convert(whole, torch.int32), -(2**31), 2**31 - 1)
+        word = self.f.convert(self.f.where(fits, x, -(2.0**31)), torch.int32)
+        return self.unpack(word, -(2**31), 2**31 - 1)
 
     def wrap(self, x: Limbs, dtype: torch.dtype) -> Limbs:
-        limits, count = torch.iinfo(dtype), max(1, dtype.itemsize // 2)
+        count = max(1, dtype.itemsize // 2)
         if len(x) <= count and self.fits(x, dtype):
             return x
         *lower, top = self._resized(x, count)
-        modulus = min(BASE, 2**limits.bits)
-        bias = modulus // 2 if limits.min else 0
-        top = self.divide(top, modulus)[1]
-        if bias:
-            is_negative = self.f.apply("greater_equal", top, bias)
-            top = self.f.apply("subtract", top, self.f.apply("multiply", is_negative, modulus))
-        return (*lower, self.f.bounded(top, -bias, modulus - bias - 1))
+        return (*lower, self._low_bits(top, dtype if count == 1 else torch.int16))
 
     def divide(self, x: Value, divisor: int) -> tuple[Value, Value]:
         """The quotient and the remainder, with Python's signs."""
@@ -160,15 +157,30 @@ class Integers:
     def _resized(self, x: Limbs, count: int) -> Limbs:
         """With more limbs, or with the higher ones dropped."""
         while len(x) < count:
-            x = (*x[:-1], *reversed(self.divide(x[-1], BASE)))
+            x = (*x[:-1], *self._halves(x[-1]))
         return x[:count]
+
+    def _halves(self, x: Value) -> tuple[Value, Value]:
+        low, high = self.span((x,))
+        if low // BASE == high // BASE:
+            upper, lower = self.divide(x, BASE)
+            return lower, upper
+        upper = Limb(self.f.convert(x, torch.int32), torch.int16, 1)
+        return self._low_bits(x, torch.uint16), self.f.bounded(upper, low // BASE, high // BASE)
+
+    def _low_bits(self, x: Value, dtype: torch.dtype) -> Value:
+        if isinstance(x, Limb) and x.read_as.itemsize >= dtype.itemsize:
+            limb = Limb(x.value, dtype, x.number * x.read_as.itemsize // dtype.itemsize)
+        else:
+            limb = Limb(self.f.convert(x, torch.int32), dtype, 0)
+        return self.f.bounded(limb, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
     def _carry(self, raw: list[Value]) -> Limbs:
         for number, limb in enumerate(raw):
             if not self._within(limb, EXACT):
                 raise Refusal("the chip computes this in float32, which is exact only up to 2**24")
             if number + 1 < len(raw):
-                carry, raw[number] = self.divide(limb, BASE)
+                raw[number], carry = self._halves(limb)
                 if self.f.bounds[carry] != (0, 0):
                     raw[number + 1] = self.f.apply("add", raw[number + 1], carry)
         return tuple(raw)

@@ -165,7 +165,10 @@ def _fixed_tiles(kernel: Kernel, partition: Axis | None, depth: int) -> dict[Axi
     tiles = {axis: axis.size for axis in without((*kept, *gathered), kernel.rows)}
     if dot := kernel.dot:
         stationary = dot.left if partition in dot.left_axes else dot.right
-        if any(axis in tiles for axis in stationary.axes):
+        # Its other axes go one at a time, which pays only if the moving operand is the wider.
+        serial = volume(without(stationary.axes, (*kernel.rows, *dot.over)))
+        moving = volume(without(dot.axes, stationary.axes))
+        if any(axis in tiles for axis in stationary.axes) or moving < min(serial, PARTITIONS):
             return None
         tiles |= dict.fromkeys(stationary.axes, 1) | {_depth(dot): depth}
     if partition:

@@ -15,7 +15,7 @@ from lowering.targets.nki.layout import Layout, layouts
 from lowering.targets.nki.selection import Spans, select_instructions
 
 # NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
-MOST_UNROLLED = 8192
+MOST_UNROLLED = 16384
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LAUNCH_SECONDS = 20e-6  # assumed: what a split has to save for each kernel that it adds
 _FEW_ROWS = PARTITIONS // 4
@@ -105,10 +105,11 @@ def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
         for axis in reversed(loops):
             trips = layout.trips(axis)
             most = max(1, int(MOST_UNROLLED // max(1, instructions)))
-            even = math.ceil(trips / math.ceil(trips / most))
-            # A block that divides the axis needs no second copy of its body for the rest.
-            exact = (n for n in range(most, most // 2, -1) if trips % n == 0)
-            count = trips if trips <= most else next(exact, even)
+            count = trips
+            if trips > most:
+                # A block that divides the axis needs no second copy of its body for the rest.
+                most = min(most, trips // 2)
+                count = next((n for n in range(most, most // 2, -1) if trips % n == 0), most)
             unrolled[axis] = min(count, unrolled.get(axis, trips))
             instructions *= unrolled[axis]
         return instructions

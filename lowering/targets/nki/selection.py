@@ -185,7 +185,11 @@ class _Selector:
             if source.dtype.is_floating_point:
                 if dtype == torch.int64:
                     raise Refusal(NO_INT64)
-                x = self.i.from_float(x[0])
+                if isinstance(source, ir.Map) and source.op == "round":
+                    x = self.results[source.args[0]]
+                elif not (isinstance(source, ir.Map) and source.op in _ROUNDINGS):
+                    x = (self.f.whole("trunc", x[0]),)
+                x = self.i.nearest(x[0])
             return self.i.wrap(x, dtype)
         number = self.i.as_float(x)
         if dtype == torch.bool:

@@ -15,6 +15,7 @@ from lowering.targets.nki.boundary import parameters
 from lowering.targets.nki.elementwise import VALID
 from lowering.targets.nki.emitter import Emitter
 from lowering.targets.nki.instructions import Instruction
+from lowering.targets.nki.layout import Layout
 from lowering.targets.nki.planning import NkiSchedule, plan
 from lowering.targets.nki.selection import check_value
 
@@ -50,6 +51,7 @@ class NkiTarget(Target):
             routines=[library.definitions(m, *(f for _, f in used)) for m, used in by_module],
             is_shared_out=bool(schedule.layout.row_loops),
             valid=VALID,
+            axes=_describe_axes(schedule.layout),
             body=body,
         )
 
@@ -67,6 +69,17 @@ def launchable(program: Program, cores: int | None) -> str:
         is_simulated=cores is None,
         cores=cores,
     )
+
+
+def _describe_axes(layout: Layout) -> list[str]:
+    depth = layout.depth if layout.kernel.dot else None
+    places = {layout.partition: ", across the partitions", depth: ", contracted"}
+    return [
+        f"{axis.name}: {axis.size}"
+        + (f" in tiles of {layout.tiles[axis]}" if layout.looped([axis]) else "")
+        + places.get(axis, "")
+        for axis in layout.kernel.axes
+    ]
 
 
 def _render(template: str, schedule: NkiSchedule, **fields: Any) -> str:

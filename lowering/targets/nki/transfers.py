@@ -108,7 +108,8 @@ def _window(nest: Nest, name: str, access: Load | Store, pattern: Pattern) -> st
             for counter, stride in counters.items()
         )
         terms = f"[{', '.join(counters)}]", str(list(counters.values())), str(-lowest)
-        options["scalar_offset"] = nest.routine("tiles", "run_time_offset", *terms)
+        shift = options["scalar_offset"] = nest.name("shift")
+        nest.write(f"{shift} = {nest.routine('tiles', 'run_time_offset', *terms)}")
         name, start = _flat(name, access.buffer), normal(start + lowest)
     return call(f"{name}.ap", text(pattern), offset=as_python(start), **options)
 

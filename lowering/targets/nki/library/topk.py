@@ -22,6 +22,7 @@ import nki.language as nl
 
 _SEARCH_WIDTH = 16384  # the longest row that the 8-wide instructions take
 _BLOCK = 2048  # a row is prepared in blocks, so that the scalar and vector engines overlap
+_RANK_BLOCK = 256
 _MERGE_WIDTH = 8192
 _BELOW_ONE = 0.99999994
 _LARGEST = 3.4028235e38
@@ -226,13 +227,16 @@ def _scanned_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     if largest and k > 8:
         # A -inf that makes the cut is in the first k columns: lift those above the marker.
         nisa.tensor_scalar(keys[:, 0:k], keys[:, 0:k], nl.maximum, -_LARGEST)
-    extremes = _extreme_keys(balance, width, ranks, nan_key, largest)
 
     columns = nl.ndarray((rows, ranks), nl.uint32)
     for rank in range(0, ranks, 8):
+        if rank % _RANK_BLOCK == 0:
+            count = min(_RANK_BLOCK, ranks - rank)
+            extremes = _extreme_keys(balance, width - 2 * rank, count, nan_key, largest)
         best = nl.ndarray((rows, 8), nl.float32)
         nisa.max8(best, keys)
-        nisa.tensor_copy_predicated(best, extremes[:, rank : rank + 8], _is_extreme(best, largest))
+        due = extremes[:, nl.ds(rank % _RANK_BLOCK, 8)]
+        nisa.tensor_copy_predicated(best, due, _is_extreme(best, largest))
         if rank + 8 == ranks:
             nisa.nc_find_index8(columns[:, rank : rank + 8], keys, best)
         elif nisa.get_nc_version() == nisa.nc_version.gen2:  # where AWS avoids dst_idx
@@ -281,13 +285,16 @@ def _write_keys(
 
 
 def _extreme_keys(
-    balance: nl.NkiTensor, width: int, ranks: int, nan_key: float, largest: bool
+    balance: nl.NkiTensor, reach: int, ranks: int, nan_key: float, largest: bool
 ) -> nl.NkiTensor:
-    """For each rank, the key to look for if it holds NaN or the infinity next to NaN."""
+    """For some ranks, the key to look for if one holds NaN or the infinity next to NaN.
+
+    `reach` is the row's length less twice the first rank.
+    """
     shape = (balance.shape[0], ranks)
     # A rank holds a number if the balance plus this is positive.
     margin = nl.ndarray(shape, nl.float32)
-    nisa.iota(margin, [[2 if largest else -2, ranks]], 1 - width if largest else width - 1)
+    nisa.iota(margin, [[2 if largest else -2, ranks]], 1 - reach if largest else reach - 1)
     is_number = nl.ndarray(shape, nl.uint8)
     nisa.activation(is_number, nl.sign, margin, bias=balance)
     # Twice NaN's key overflows to that infinity.

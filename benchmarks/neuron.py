@@ -1,0 +1,192 @@
+"""The nki target's benchmarks. Only `run` measures anything; the rest are the cost model's estimates.
+
+python -m benchmarks.neuron run [names]       check and time the workloads on a trn instance
+python -m benchmarks.neuron estimate [names]  what their kernels need, fused and unfused
+python -m benchmarks.neuron compare SDK LIB   beside AWS's kernels, from checkouts of
+                                              aws-neuron-sdk and nki-library
+"""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import runpy
+import sys
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import accel_backend
+from accel_backend.nki import sdk, simulated
+from accel_backend.nki.inspection import Inspection, TensorSpec, inspect
+from benchmarks.timing import interleaved
+from benchmarks.workloads import WORKLOADS
+
+OPTIONS = {"target": "nki", "strict": True}
+NEAR_TIES = 0.002  # the share of results that a last-bit difference in a score may reorder
+TOLERANCE = 1e-3  # the chip's activations are approximations
+
+
+def inspections(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") -> list[Inspection]:
+    report = accel_backend.explain(fn, *inputs, options=OPTIONS)
+    return [kernel.inspect(chip) for kernel in report.kernels]
+
+
+def estimated_seconds(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") -> float:
+    return sum(each.estimated_seconds for each in inspections(fn, *inputs, chip=chip))
+
+
+def unfused_seconds(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") -> float:
+    """With each ATen operator compiled by itself, so that every result goes through HBM."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            calls.append((functools.partial(op, **kwargs or {}), args))
+            return op(*args, **kwargs or {})
+
+    with Recorder():
+        fn(*inputs)
+    return sum(estimated_seconds(lambda *a, op=op: op(*a), *args, chip=chip) for op, args in calls)
+
+
+def estimate(args: argparse.Namespace) -> bool:
+    print(f"Estimates for one core of {args.chip}, from documented rates.")
+    print(_row("workload", "kernels", "SBUF MiB", "HBM MB", "instructions", "us", "unfused us"))
+    for name in args.names or WORKLOADS:
+        fn, inputs = WORKLOADS[name].build(args.scale)
+        found = inspections(fn, *inputs, chip=args.chip)
+        figures = (
+            f"{max(each.sbuf_bytes for each in found) / 2**20:.1f}",
+            f"{sum(each.hbm_bytes for each in found) / 1e6:.0f}",
+            sum(each.instructions for each in found),
+            f"{sum(each.estimated_seconds for each in found) * 1e6:.0f}",
+            f"{unfused_seconds(fn, *inputs, chip=args.chip) * 1e6:.0f}",
+        )
+        print(_row(name, len(found), *figures), flush=True)
+    return True
+
+
+def compare(args: argparse.Namespace) -> bool:
+    # The library's own __init__ swaps packages, so its folders are registered bare.
+    root = args.library / "src" / "nkilib_src"
+    for package in ("nkilib", "nkilib.core"):
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = [str(root.joinpath(*package.split(".")))]
+    tutorial = args.sdk / "nki/examples/matrix_multiplication/matrix_multiplication_nki_kernels.py"
+
+    def show(label: str, ours: float, theirs: Inspection) -> None:
+        figures = (ours * 1e6, theirs.estimated_seconds * 1e6, ours / theirs.estimated_seconds)
+        print(_row(label, *map(format, figures, (".1f", ".1f", ".2f"))), flush=True)
+
+    print("Estimates for one core of trn2, from documented rates.")
+    print(_row("", "accel us", "AWS us", "ratio"))
+    with simulated("trn2"):
+        matmul = runpy.run_path(str(tutorial))["nki_matmul_fully_optimized_"]
+        operands = [torch.ones(1024, n, dtype=torch.float16) for n in (4096, 2048)]
+        specs = (TensorSpec(tuple(x.shape), "float16") for x in operands)
+        show("matmul", estimated_seconds(lambda a, b: a.T @ b, *operands), inspect(matmul, *specs))
+        topk = importlib.import_module("nkilib.core.topk.rotational_topk_utils")
+        for width in (128, 256, 1024, 4096, 16384):
+            for k in (8, 16, 32, 128):
+                shape = (args.rows, width)
+                ours = estimated_seconds(lambda x, k=k: x.topk(k), torch.zeros(shape))
+                config = topk.create_topk_config(shape, "float32", k, True, 1)
+                theirs = inspect(topk.naive_scanning_topk, TensorSpec(shape, "float32"), config)
+                show(f"top {k} of {width}", ours, theirs)
+    return True
+
+
+def run(args: argparse.Namespace) -> bool:
+    device, wait = _open_device(args.device)
+    print(
+        f"On {device}." if device.type != "cpu" else "On the simulator: the times are the host's."
+    )
+    print(_row("workload", "result", "accel us", "estimated us", "eager us"))
+    holds = True
+    for name in args.names or WORKLOADS:
+        torch.manual_seed(0)
+        torch._dynamo.reset()
+        try:
+            right, *times = _check_and_time(*WORKLOADS[name].build(args.scale), device, wait)
+            print(_row(name, "right" if right else "WRONG", *(f"{t * 1e6:.0f}" for t in times)))
+        except Exception as error:  # the other workloads are still worth knowing about
+            right = False
+            print(_row(name, "FAILED"), f"{type(error).__name__}: {error}")
+        holds &= right
+    return holds
+
+
+def _check_and_time(
+    fn: Callable[..., Any],
+    inputs: Sequence[torch.Tensor],
+    device: torch.device,
+    wait: Callable[[], None],
+) -> tuple[bool, float, float, float]:
+    compiled = torch.compile(fn, backend="accel", options=OPTIONS)
+    moved = [x.to(device) for x in inputs]
+    pairs = zip(tree_leaves(compiled(*moved)), tree_leaves(fn(*inputs)), strict=True)
+    right = all(_agrees(got.cpu(), want) for got, want in pairs)
+
+    def finished(function: Callable[..., Any]) -> Callable[[], object]:
+        # A lazy device computes only results that are still alive when it is waited for.
+        return lambda: (function(*moved), wait())
+
+    times = interleaved({"accel": finished(compiled), "eager": finished(fn)}, budget_seconds=10)
+    estimated = estimated_seconds(fn, *inputs, chip=sdk.chip_name())
+    return right, times["accel"].median, estimated, times["eager"].median
+
+
+def _agrees(got: torch.Tensor, want: torch.Tensor) -> bool:
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return False
+    tolerance = TOLERANCE if want.is_floating_point() else 0
+    wrong = ~torch.isclose(got.double(), want.double(), tolerance, tolerance, equal_nan=True)
+    return bool(wrong.double().mean() <= NEAR_TIES)
+
+
+def _open_device(kind: str | None) -> tuple[torch.device, Callable[[], None]]:
+    kind = kind or ("xla" if importlib.util.find_spec("torch_xla") else "neuron")
+    if kind == "cpu":
+        return torch.device(kind), lambda: None
+    if missing := sdk.what_to_install(kind):
+        sys.exit(missing)
+    if kind == "xla":
+        xla = importlib.import_module("torch_xla")
+        return xla.device(), lambda: xla.sync(wait=True)
+    return torch.device(kind), importlib.import_module("torch_neuronx").synchronize
+
+
+def _row(label: str, *cells: object) -> str:
+    return f"{label:20}" + "".join(f"{cell!s:>14}" for cell in cells)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    commands = {action.__name__: action for action in (run, estimate, compare)}
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    running, estimating, comparing = (subparsers.add_parser(n, prog=n) for n in commands)
+    for each in (running, estimating):
+        each.add_argument("names", nargs="*")
+        each.add_argument("--scale", type=float, default=1.0, help="shrinks the workloads")
+    running.add_argument("--device", choices=("xla", "neuron", "cpu"))
+    estimating.add_argument("--chip", choices=("trn1", "trn2", "trn3"), default="trn2")
+    comparing.add_argument("sdk", type=Path)
+    comparing.add_argument("library", type=Path)
+    comparing.add_argument("--rows", type=int, default=4096)
+    args = parser.parse_args(arguments)
+    if unknown := set(getattr(args, "names", ())) - WORKLOADS.keys():
+        parser.error(f"unknown workloads {sorted(unknown)}; there are {', '.join(WORKLOADS)}")
+    with torch.no_grad():
+        return 0 if commands[args.command](args) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
