@@ -17,7 +17,7 @@ MARKERS = {"eager": "s", "inductor": "^", "faiss": "D", "accel": "o"}
 
 def save(results: Mapping[str, Any], folder: Path) -> None:
     setup = results["setup"]
-    threads = f", {setup['threads']} threads" if "threads" in setup else ""
+    threads = f", threads: {setup['threads']}" if "threads" in setup else ""
     for part, records in results["parts"].items():
         if part in _PLOTS and measured(records):
             figure = _PLOTS[part](measured(records))
@@ -43,7 +43,7 @@ def _side_by_side(records: Mapping[str, Record]) -> Figure:
     axes.set_yticks(range(len(records)), list(records))
     axes.grid(color="#e6e8ec")
     speedups = axes.secondary_yaxis("right")
-    axes.set_title("speedup over the faster of eager and Inductor", loc="right", x=1.07, size=9)
+    axes.set_title("speedup over the faster of eager and Inductor", loc="right", size=9)
     speedups.set_yticks(range(len(records)), [f"{r['speedup']:.1f}x" for r in records.values()])
     figure.legend(loc="outside lower center", ncols=5, frameon=False)
     return figure
