@@ -34,8 +34,8 @@ class CpuRuntime(Runtime):
 
     def _library(self, program: Program) -> ctypes.CDLL:
         try:
-            return ctypes.CDLL(str(compiler.build(program.source, self._flags)))
-        except (compiler.CompilerError, OSError) as error:
+            return compiler.load(program.source, self._flags)
+        except compiler.CompilerError as error:
             raise BuildError(str(error), program.name) from error
 
 

@@ -1,5 +1,6 @@
 """Finds the C compiler, and turns a kernel's source into a cached shared library."""
 
+import ctypes
 import logging
 import os
 import platform
@@ -49,9 +50,16 @@ def headers() -> dict[str, str]:
     return {f"accel/{path.name}": path.read_text() for path in sorted(HEADERS.glob("accel/*.h"))}
 
 
-def build(source: str, flags: Sequence[str]) -> Path:
+def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     compiler = command()
+    try:
+        return ctypes.CDLL(str(build(compiler, source, flags)))
+    except OSError as error:
+        summary = f"what the C compiler {shlex.join(compiler)} built cannot be loaded"
+        raise CompilerError(f"{summary}\n{error}") from error
 
+
+def build(compiler: Command, source: str, flags: Sequence[str]) -> Path:
     def compile_to(library: Path) -> None:
         arguments = [*flags, f"-I{HEADERS}", "-x", "c", "-", "-o", str(library), "-lm"]
         try:
@@ -60,6 +68,8 @@ def build(source: str, flags: Sequence[str]) -> Path:
             if has_openmp(compiler):
                 raise
             _run(compiler, arguments, source)
+        if not library.exists():
+            raise CompilerError(f"the C compiler {shlex.join(compiler)} wrote no library")
 
     identity = (*compiler, version(compiler), platform.machine(), *flags)
     return kernel_cache.fetch((source, *identity, *headers().values()), ".so", compile_to)

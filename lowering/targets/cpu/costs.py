@@ -65,14 +65,16 @@ class Costs:
     ) -> dict[Axis | None, float]:
         """The cost of computing the roots and writing them, with each of the axes in the lanes."""
         values, written = needed(roots, places), list(written)
-        read = [places[value] for value in values if value in places]
+        lookups = [v for value in values if value in places for v in places[value].index.lookups]
+        hoisted = needed(lookups, places)
+        read = {places[value]: value in hoisted for value in values if value in places}
         work = sum(_work(value) for value in values if value not in places)
         candidates: list[Axis | None] = [axis for axis in lanes if tile.extent(axis) != 1]
         costs: dict[Axis | None, float] = {}
         for lane in reversed(candidates or [None]):  # the innermost wins a tie
             vectors = self.vectors(nest.axes, tile, lane)
             costs[lane] = vectors * (work + sum(self._access(p, tile, lane) for p in written))
-            for place in read:
+            for place, is_hoisted in read.items():
                 if lane and self.transposes(place, tile, lane):
                     squares = (
                         self.vectors(place.index.axes, tile, a)
@@ -80,7 +82,8 @@ class Costs:
                     )
                     costs[lane] += vectors + TRANSPOSITION * max(squares)
                 else:
-                    costs[lane] += vectors * self._access(place, tile, lane)
+                    times = self.vectors(place.index.axes, tile, lane) if is_hoisted else vectors
+                    costs[lane] += times * self._access(place, tile, lane)
             if lane in nest.over:
                 costs[lane] += FOLD * len(nest.stages) * self.volume(nest.kept, tile)
         return costs
@@ -129,8 +132,9 @@ class Costs:
         stride = place.index.stride(lane)
         if stride == 1 and not is_gathered:
             return 1
-        is_far = abs(self.estimate(stride)) > 64  # each lane then has a cache line of its own
-        return (3 if is_far else 1.5) * min(self.lanes, self.volume([lane], tile))
+        strides = [stride, *(s for v, s in place.index.lookups.items() if lane in v.axes)]
+        is_far = max(abs(self.estimate(s)) for s in strides) > 64  # a cache line for each lane
+        return (4 if is_far else 1.25) * min(self.lanes, self.volume([lane], tile))
 
 
 def is_costly(value: Value) -> bool:

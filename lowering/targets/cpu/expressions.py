@@ -131,6 +131,10 @@ class Expressions:
             return f"splat_{NAMES[dtype]}({literal(value.number, dtype)})"
         return _converted(self._names[value], self.held_as(value), dtype)
 
+    def read_along_lanes(self) -> dict[Value, Place]:
+        places = ((value, self._places.get(value)) for value in self._names)
+        return {value: p for value, p in places if p and self._stride(p.index) == 1}
+
     def start(self, index: Index) -> str:
         """An index without lookups, at the first lane."""
         return c_size(self.tile.indexing.access(index).offset)
@@ -144,10 +148,10 @@ class Expressions:
         return f"{start} + {numbers}" + ("" if stride == 1 else f" * ({name})({c_size(stride)})")
 
     def read(self, place: Place) -> str:
-        name, address = element_name(place.dtype), self._address(place)
+        name, address = element_name(place.dtype), self.address(place)
         stride = self._stride(place.index)
         if offsets := self._offsets(place):
-            return f"gather_{name}({address}, {offsets}, {self.count})"
+            return f"gather({name}, {address}, {offsets}, {self.count})"
         if stride == 0:
             return f"repeat_{name}({address})"
         if stride == 1:
@@ -155,11 +159,9 @@ class Expressions:
         return f"load_strided_{name}({address}, {c_size(stride)}, {self.count})"
 
     def write(self, place: Place, vector: str) -> None:
-        name, address = element_name(place.dtype), self._address(place)
+        name, address = element_name(place.dtype), self.address(place)
         stride = self._stride(place.index)
-        if offsets := self._offsets(place):
-            self.code(f"scatter_{name}({address}, {offsets}, {vector}, {self.count});")
-        elif stride in (0, 1):
+        if stride in (0, 1):
             count = self._count_in(place) if stride else "1"
             self.code(f"store_{name}({address}, {vector}, {count});")
         else:
@@ -171,15 +173,17 @@ class Expressions:
     def _count_in(self, place: Place) -> str:
         return "LANES" if place.padded is self.lane else self.count
 
-    def _address(self, place: Place) -> str:
+    def address(self, place: Place) -> str:
         """Lookups that are the same in every lane belong to it."""
         shared = [(v, s) for v, s in place.index.lookups.items() if self.lane not in v.axes]
         terms = (f"(i64){self.get(v, self.held_as(v))}[0]{_times(s)}" for v, s in shared)
         return " + ".join([place.address(self.tile), *terms])
 
     def _offsets(self, place: Place) -> str:
-        lookups = place.index.lookups.items()
-        terms = [f"{self.get(v)}{_times(s)}" for v, s in lookups if self.lane in v.axes]
+        lookups = [(v, s) for v, s in place.index.lookups.items() if self.lane in v.axes]
+        if [s for _, s in lookups] == [1] and self._stride(place.index) == 0:
+            return self.get(lookups[0][0], self.held_as(lookups[0][0]))
+        terms = [f"{self.get(v)}{_times(s)}" for v, s in lookups]
         if terms and (stride := self._stride(place.index)) != 0:
             terms.append(f"convert(LANE_NUMBERS, vi64){_times(stride)}")
         return " + ".join(terms)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowering.ir import Axes, Axis, Gather, Index, Stage, Value, walk, without
+from lowering.ir import Axes, Axis, Gather, Index, Load, Stage, Value, walk, without
 from lowering.schedules import Tiling, Vector
 from lowering.sizes import Size, contiguous_strides, floor_div, product, round_up
 from lowering.targets.cpu.accumulators import Accumulator, ending_with
@@ -16,6 +16,7 @@ from lowering.targets.cpu.expressions import Expressions, gathered, needed, plai
 from lowering.targets.cpu.narrowing import narrow_values
 from lowering.targets.cpu.nests import Nest
 from lowering.targets.cpu.places import Place, Scratch, Tile, memory_places
+from lowering.targets.cpu.prefetching import lookahead
 from lowering.targets.cpu.schedule import CpuSchedule
 
 _TRANSPOSABLE = (torch.float16, torch.bfloat16)  # besides the types that vectors hold
@@ -40,7 +41,9 @@ class Loops:
         self.code = code
         self.costs = schedule.costs
         self.scratch = Scratch(code, self.costs.lanes)
-        self.places: MutableMapping[Value, Place] = memory_places(schedule.kernel)
+        self._memory = memory_places(schedule.kernel)
+        self.places: MutableMapping[Value, Place] = dict(self._memory)
+        self._fetched: set[Value] = set()
         self._narrow = narrow_values(schedule.kernel, schedule.sizes)
         self._turned: dict[tuple[Place, Axis], Place] = {}
 
@@ -59,9 +62,11 @@ class Loops:
         self.places, self._turned = places, turned
 
     @contextlib.contextmanager
-    def each(self, tile: Tile, axes: Axes, lane: Axis | None = None) -> Iterator[Expressions]:
+    def each(
+        self, tile: Tile, axes: Axes, lane: Axis | None = None, roots: Sequence[Value] = ()
+    ) -> Iterator[Expressions]:
         """Loops over the positions of a tile, or along `lane` over its vectors."""
-        nest = self._expressions(tile, axes, lane, self.places, [])
+        nest = self._expressions(tile, axes, lane, self.places, roots)
         with contextlib.ExitStack() as loops:
             self._open(loops, nest, axes, ())
             yield nest
@@ -78,7 +83,6 @@ class Loops:
         """One loop nest. Without `states`, the reduced axes must be the innermost of `order`."""
         writes = [(place, unrounded(value, place)) for place, value in writes]
         roots = [value for _, value in writes] + [a.stage.operands[0] for a in accumulators]
-        roots += [lookup for place, _ in writes for lookup in place.index.lookups]
         nest = self._expressions(tile, order, lane, self._within_reach(roots, tile, lane), roots)
         over = accumulators[0].stage.over if accumulators else ()
         depth = max((i + 1 for i, axis in enumerate(order) if axis not in over), default=0)
@@ -88,6 +92,7 @@ class Loops:
             held = {a: self._hold(a, nest, states, bool(inner)) for a in accumulators}
             with contextlib.ExitStack() as inner_loops:
                 self._open(inner_loops, nest, inner, ())
+                self._prefetch(nest, tile, order)
                 for place, value in writes:
                     nest.write(place, nest.get(value, lane_type(place.dtype)))
                 for accumulator, state in held.items():
@@ -99,7 +104,7 @@ class Loops:
                     self.code(f"{slot} = {state};")
 
     def slots(self, tile: Tile, kept: Axes, lane: Axis | None) -> tuple[Index, Size]:
-        """Numbers the accumulators of a tile: one for each position, or along `lane` each vector."""
+        """Numbers the accumulators of a tile: one per position, or along `lane` per vector."""
         layout, lanes = ending_with(kept, lane), self.costs.lanes
         shape = [round_up(tile.extent(a), lanes) if a is lane else tile.extent(a) for a in layout]
         count = floor_div(product(shape), lanes) if lane in kept else product(shape)
@@ -131,16 +136,22 @@ class Loops:
             self._transpose(place, source, tile)
             return
         self.find_gathers([value], tile)
-        costs = self.costs.sweep(Nest(layout), [value], [place], self.places, tile, layout)
-        lane = min(costs, key=costs.__getitem__)
+        lane = self.best_lane(value, tile, layout, [place])
         self.sweep(tile, self.loop_order(layout, lane, [value]), lane, [(place, value)])
+
+    def best_lane(
+        self, value: Value, tile: Tile, axes: Axes, written: Sequence[Place] = ()
+    ) -> Axis | None:
+        costs = self.costs.sweep(Nest(axes), [value], written, self.places, tile, axes)
+        return min(costs, key=costs.__getitem__)
 
     def loop_order(self, axes: Axes, lane: Axis | None, roots: Sequence[Value]) -> Axes:
         """The lanes go innermost, unless other loops can then share the offsets of a gather."""
-        read = (self.places[v] for v in needed(roots, self.places) if v in self.places)
+        read = [self.places[v] for v in needed(roots, self.places) if v in self.places]
         lookups = [v for place in read for v in place.index.lookups if lane in v.axes]
         sharing = without(axes, [axis for v in lookups for axis in v.axes]) if lookups else ()
-        return ending_with(axes, lane, *sharing)
+        unread = without(sharing, [axis for place in read for axis in place.index.axes])
+        return ending_with(axes, lane, *without(sharing, unread), *unread)
 
     def find_gathers(self, roots: Sequence[Value], tile: Tile) -> None:
         """Gives each gather from an on-chip result its place."""
@@ -214,6 +225,16 @@ class Loops:
             loops.enter_context(loop(levels[axis]))
             unbound.remove(axis)
             nest.declare(unbound)
+
+    def _prefetch(self, nest: Expressions, tile: Tile, order: Axes) -> None:
+        """Asks early for the large tensors that the task has not read yet."""
+        for value, place in nest.read_along_lanes().items():
+            if isinstance(value, Load) and place is self._memory[value]:
+                distance = lookahead(place, tile, order, self.costs)
+                is_cached = value in self._fetched and self.costs.volume(order, tile) < 1 << 18
+                if distance and not is_cached:
+                    self._fetched.add(value)
+                    self.code(f"__builtin_prefetch({nest.address(place)} + {c_size(distance)});")
 
     def _hold(
         self, accumulator: Accumulator, nest: Expressions, states: States | None, loops: bool

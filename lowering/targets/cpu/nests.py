@@ -4,7 +4,19 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from lowering.ir import Axes, Dot, Gather, Kernel, Stage, Store, TopK, Value, stages_used, without
+from lowering.ir import (
+    Axes,
+    Axis,
+    Dot,
+    Gather,
+    Kernel,
+    Stage,
+    Store,
+    TopK,
+    Value,
+    stages_used,
+    without,
+)
 from lowering.schedules import phases
 
 
@@ -51,6 +63,11 @@ def nests_by_phase(kernel: Kernel) -> list[list[Nest]]:
             nests.append(Nest(phase.axes, tuple(stages), shared))
         result.append(nests + ([Nest(phase.axes, (), stores)] if stores else []))
     return result
+
+
+def is_part(axis: Axis) -> bool:
+    """Whether the axis numbers the parts of a split. They differ in length, so a task takes one."""
+    return axis.name == "part"
 
 
 def product_is_read_once(kernel: Kernel, nests: list[list[Nest]]) -> bool:

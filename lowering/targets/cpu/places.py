@@ -82,13 +82,19 @@ class Scratch:
         return name
 
     def array(
-        self, stem: str, dtype: torch.dtype, tile: Tile, layout: Axes, dense: bool = False
+        self,
+        stem: str,
+        dtype: torch.dtype,
+        tile: Tile,
+        layout: Axes,
+        dense: bool = False,
+        spare: bool = False,
     ) -> Place:
         """The tile's part of a value. The last axis is padded to whole vectors, unless `dense`."""
         shape = [tile.extent(axis) for axis in layout]
         is_padded = bool(layout) and not dense
         if is_padded:
-            shape[-1] = self._padded(shape[-1])
+            shape[-1] = self._padded(shape[-1] + spare * self._lanes)
         name = self.reserve(stem, element_name(dtype), product(shape) + self._lanes)
         index = tile.relative(layout, contiguous_strides(shape))
         return Place(name, dtype, index, layout[-1] if is_padded else None)

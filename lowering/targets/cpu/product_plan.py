@@ -8,6 +8,7 @@ the cheaper side to pack, and no copy outlives a call.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from itertools import product as pairings
 
 from lowering.ir import Axes, Axis, Dot, Kernel, Load, Value, without
@@ -16,8 +17,9 @@ from lowering.schedules import Tiling
 from lowering.sizes import Sizes, is_static
 from lowering.targets.cpu.costs import TRANSPOSITION, Costs, Method
 from lowering.targets.cpu.expressions import needed
+from lowering.targets.cpu.grouping import picker
 from lowering.targets.cpu.machine import Machine
-from lowering.targets.cpu.nests import Nest, product_is_read_once
+from lowering.targets.cpu.nests import Nest, is_part, product_is_read_once
 from lowering.targets.cpu.places import memory_places
 
 THIN = 16  # the most rows with which copying the other factor would be most of the work
@@ -38,6 +40,7 @@ class ProductPlan:
     tile_depth: int | None = None
     keeps_panel: bool = True  # whole in depth, for the next tile
     is_thin: bool = False
+    picker: Value | None = None  # picks the scalars' matrix for each column of a grouped product
 
     def tile(self, axis: Axis) -> int | None:
         return {self.rows: self.tile_rows, self.columns: self.tile_columns}.get(axis, 1)
@@ -52,7 +55,9 @@ def stream_order(plan: ProductPlan, axes: Axes, nests: list[Nest]) -> list[Tilin
 
 def is_read_in_place(operand: Value, dot: Dot, axis: Axis) -> bool:
     """Whether the product can use the user's tensor as it is, stepping along `axis`."""
-    if not isinstance(operand, Load) or operand.index.lookups or len(dot.over) != 1:
+    if not isinstance(operand, Load) or len(dot.over) != 1:
+        return False
+    if not operand.index.lookups.keys() <= {picker(dot)}:
         return False
     return operand.dtype == dot.dtype and operand.index.stride(axis) == 1
 
@@ -79,19 +84,28 @@ class ProductPlanner:
 
     def _layouts(self) -> Iterator[ProductPlan]:
         dot = self._dot
-        for left, right, resident in pairings(dot.left_axes, dot.right_axes, (False, True)):
+        if lookup := picker(dot):
+            for right in dot.right_axes:
+                yield ProductPlan(dot.left, dot.right, lookup.axes[0], right, False, picker=lookup)
+        sides = (filterfalse(is_part, axes) for axes in (dot.left_axes, dot.right_axes))
+        for left, right, resident in pairings(*sides, (False, True)):
             yield ProductPlan(dot.right, dot.left, right, left, resident)
             yield ProductPlan(dot.left, dot.right, left, right, resident)
 
     def _tiled(self, plan: ProductPlan) -> ProductPlan:
         rows, columns = (self._costs.estimate(axis.size) for axis in (plan.rows, plan.columns))
         is_thin = self._unit_axes(plan.panel) == {plan.columns} and not plan.is_resident
-        is_thin = is_thin and self._depth * columns > self._cache // 4
+        is_thin = is_thin and not plan.picker and self._depth * columns > self._cache // 4
         is_thin = is_thin and self._sizes.at_most(plan.rows.size, THIN)
         block = self._block(rows, columns)
         strip, depth = block[1] * self._lanes, self._depth
         keeps_panel = not is_thin and depth * strip <= 4 * self._cache
-        widest = min(max(self._cache // 2 // depth, strip), 256) if keeps_panel else 256
+        widest = min(max(self._cache // 2 // depth, strip), 256)
+        if not keeps_panel or not is_read_in_place(plan.scalars, self._dot, self._dot.over[0]):
+            # Each tile copies its own part of a factor, so wide tiles copy less.
+            widest = min(max(4 * self._cache // depth, strip), 512) if keeps_panel else 256
+        if plan.picker:  # each edge of a tile cuts a run in two, and both halves read the matrix
+            widest = max(widest, min(2 * self._cache // depth, 512))
         tallest, deepest = 96, max(self._cache // 2 // widest, 64)
         if is_thin:
             widest, deepest = 1024, THIN_DEPTH
@@ -112,7 +126,7 @@ class ProductPlanner:
             keeps_panel=keeps_panel,
             is_thin=is_thin,
         )
-        if len(self._dot.over) > 1 or depth <= deepest * 3 // 2:
+        if len(self._dot.over) > 1 or plan.picker or depth <= deepest * 3 // 2:
             return tiled
         return replace(tiled, tile_depth=-(-depth // -(-depth // deepest) // 16) * 16)
 
@@ -159,7 +173,9 @@ class ProductPlanner:
         costs, dot = self._costs, self._dot
         columns = costs.estimate(plan.columns.size)
         vectors = costs.volume(dot.axes) / columns * -(-columns // self._lanes)
-        cycles = vectors * self._depth * (0.5 if plan.block[1] > 1 else 0.65)
+        rows = plan.tile_rows or costs.estimate(plan.rows.size)
+        slowdown = 1 + (rows % plan.block[0] % 4 + 2) / rows + (0.3 if plan.block[1] == 1 else 0)
+        cycles = vectors * self._depth * slowdown / 2
         rows_only = without(dot.axes, plan.panel.axes)
         is_whole = all(
             (plan.tile(axis) or axis.size) == axis.size or plan.is_resident
@@ -200,6 +216,8 @@ class ProductPlanner:
         units = set().union(*(self._unit_axes(store.value) for store in nest.stores))
         units |= {a for store in nest.stores for a, s in store.index.strides.items() if s == 1}
         cycles = vectors * TRANSPOSITION if units - {plan.columns} else 0.0
+        if nest.over and not {plan.rows, plan.columns} & set(nest.over):
+            cycles += 3 * vectors  # each sum goes to an accumulator in memory
         if nest.topk and nest.topk.k != 1:
             costs = self._costs
             length, k = costs.volume(nest.over), costs.estimate(nest.topk.k)

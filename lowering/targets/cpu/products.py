@@ -1,11 +1,13 @@
 """Writes the code for one tile of a product."""
 
-from lowering.ir import Axes, Dot, Index, Value, without
+import contextlib
+from collections.abc import Iterator
+
+from lowering.ir import Axes, Dot, Index, without
 from lowering.schedules import Tiling
 from lowering.sizes import contiguous_strides, exact_quotient, product
 from lowering.targets.cpu.accumulators import ending_with
 from lowering.targets.cpu.code import c_size
-from lowering.targets.cpu.expressions import needed
 from lowering.targets.cpu.loops import Loops
 from lowering.targets.cpu.places import Place, Tile
 from lowering.targets.cpu.product_plan import ProductPlan, is_read_in_place
@@ -14,33 +16,50 @@ from lowering.targets.cpu.product_plan import ProductPlan, is_read_in_place
 def write_product(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:
     """Returns the place of the sums."""
     layout = ending_with(dot.axes, plan.rows, plan.columns)
-    sums = loops.scratch.array("sums", dot.dtype, tile, layout)
+    # A run ends within a vector, and the next run writes over the rest.
+    sums = loops.scratch.array("sums", dot.dtype, tile, layout, spare=bool(plan.picker))
     panel = _kept_panel(loops, dot, plan, tile) if plan.keeps_panel else None
     depth = [Tiling(dot.over[0], plan.tile_depth)] if plan.tile_depth else []
     with loops.tiled(tile, depth) as part:
         panel = panel or _passing_panel(loops, dot, plan, part)
-        scalars = _scalars(loops, dot, plan, part)
-        step = dot.over[-1]
-        with loops.each(part, layout[:-2]) as nest:
-            fields = {
-                "sums": sums.address(nest.tile),
-                "sums_stride": c_size(sums.index.stride(plan.rows)),
-                "scalars": scalars.address(nest.tile),
-                "row_stride": c_size(scalars.index.stride(plan.rows)),
-                "depth_stride": c_size(scalars.index.stride(step)),
-                "panel": panel.address(nest.tile),
-                "panel_stride": c_size(panel.index.stride(step)),
-                "depth": c_size(product(map(part.valid, dot.over))),
-            }
-            if depth and (counter := part.indexing.levels(step)[-1].counter) != 0:
-                fields["resumes"] = f"{counter} > 0"
-            shape = ", ".join(c_size(part.valid(axis)) for axis in layout[-2:])
-            with loops.code.block(
-                "multiply((product)", f"}}, {shape}, {plan.block[0]}, {plan.block[1]});"
-            ):
-                for name, text in fields.items():
-                    loops.code(f".{name} = {text},")
+        resumes = part.indexing.levels(dot.over[0])[-1].counter if depth else 0
+        with _runs(loops, plan, part) as (run, columns):
+            scalars = _scalars(loops, dot, plan, run)
+            with loops.each(run, layout[:-2], roots=list(scalars.index.lookups)) as nest:
+                fields = {
+                    "sums": nest.address(sums),
+                    "sums_stride": c_size(sums.index.stride(plan.rows)),
+                    "scalars": nest.address(scalars),
+                    "row_stride": c_size(scalars.index.stride(plan.rows)),
+                    "depth_stride": c_size(scalars.index.stride(dot.over[-1])),
+                    "panel": nest.address(panel),
+                    "panel_stride": c_size(panel.index.stride(dot.over[-1])),
+                    "depth": c_size(product(map(part.valid, dot.over))),
+                    **({"resumes": f"{resumes} > 0"} if resumes != 0 else {}),
+                }
+                shape = ", ".join(map(str, (c_size(run.valid(plan.rows)), columns, *plan.block)))
+                with loops.code.block("multiply((product)", f"}}, {shape});"):
+                    for name, text in fields.items():
+                        loops.code(f".{name} = {text},")
     return sums
+
+
+@contextlib.contextmanager
+def _runs(loops: Loops, plan: ProductPlan, tile: Tile) -> Iterator[tuple[Tile, str]]:
+    """The first column and the length of each run that shares its scalars: all, unless grouped."""
+    length = c_size(tile.valid(plan.columns))
+    if not plan.picker:
+        yield tile, length
+        return
+    picks = loops.keep("picks", plan.picker, tile, (plan.columns,))
+    run = tile.within([Tiling(plan.columns, 1)])
+    start = run.indexing.levels(plan.columns)[-1].counter
+    header = f"for (i64 {start} = 0, end = 0; {start} < {length}; {start} = end)"
+    with loops.tiled(tile, []), loops.code.block(header):
+        loops.places[plan.picker] = picks
+        name = picks.pointer
+        loops.code(f"while (end < {length} && {name}[end] == {name}[{start}]) end++;")
+        yield run, f"end - {start}"
 
 
 def _panel_layout(dot: Dot, plan: ProductPlan) -> Axes:
@@ -71,12 +90,7 @@ def _passing_panel(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Pla
 def _scalars(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:
     if is_read_in_place(plan.scalars, dot, dot.over[0]):
         return loops.places[plan.scalars]
-    last = (*dot.over, plan.rows) if _lies_along_rows(loops, plan, tile) else (plan.rows, *dot.over)
-    is_flat = len(dot.over) > 1 and last[-1] is not plan.rows
+    lane = loops.best_lane(plan.scalars, tile, plan.scalars.axes)
+    last = (*dot.over, plan.rows) if lane is plan.rows else (plan.rows, *dot.over)
+    is_flat = len(dot.over) > 1 and lane is not plan.rows
     return loops.keep("scalars", plan.scalars, tile, ending_with(plan.scalars.axes, *last), is_flat)
-
-
-def _lies_along_rows(loops: Loops, plan: ProductPlan, tile: Tile) -> bool:
-    values: list[Value] = needed([plan.scalars], loops.places)
-    read = [loops.places[v] for v in values if v in loops.places and v.axes == plan.scalars.axes]
-    return any(place.unit_axis(tile) is plan.rows for place in read)

@@ -2,25 +2,28 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import filterfalse, starmap
 
 import torch
 
-from lowering.ir import Axis, Kernel, Stage, TopK, volume, without
+from lowering.ir import Axis, Kernel, Load, Stage, TopK, Value, volume, without
 from lowering.passes.split import can_split, split
 from lowering.refusal import Refusal
 from lowering.schedules import Grid, MatrixUnit, Schedule, Tiling, Vector
-from lowering.sizes import Sizes, is_static
+from lowering.sizes import Sizes, is_static, product
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.expressions import needed
+from lowering.targets.cpu.grouping import promote_grouped
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.narrowing import INT32_MAX
-from lowering.targets.cpu.nests import Nest, nests_by_phase
-from lowering.targets.cpu.places import Tile, memory_places
+from lowering.targets.cpu.nests import Nest, is_part, nests_by_phase
+from lowering.targets.cpu.places import Place, Tile, memory_places
 from lowering.targets.cpu.product_plan import ProductPlan, ProductPlanner, stream_order
 
 TASK_ELEMENTS = 4096  # so that a task's passes find its rows in the first-level cache
 COLUMNS = 1024  # that a task reduces side by side: a page of each row
 SQUARE = 64  # the side of a task that reads one way and writes the other
+MOST_RESULTS = 512
 WORTH_A_LAUNCH = 1 << 17  # elements
 DEPTH_PER_ELEMENT = 8  # multiply-adds that take as long as an element of any other pass
 
@@ -43,7 +46,9 @@ class CpuSchedule(Schedule):
 
 
 def schedule_kernel(kernel: Kernel, machine: Machine, sizes: Sizes) -> list[CpuSchedule]:
+    kernel = promote_grouped(kernel, sizes)
     whole = _schedule(kernel, machine, sizes)
+    _check_row_size(whole)
     _check_repetition(whole)
     schedules = [whole]
     if cut := _cut(whole, machine):
@@ -61,8 +66,7 @@ def _schedule(kernel: Kernel, machine: Machine, sizes: Sizes) -> CpuSchedule:
     nests = nests_by_phase(kernel)
     every = [nest for phase in nests for nest in phase]
     if not kernel.dot:
-        tiles = _row_tiles(kernel, every, costs, machine)
-        grid = tuple(Grid(axis, tiles[axis]) for axis in kernel.rows)
+        grid = tuple(starmap(Grid, _row_tiles(kernel, every, costs, machine).items()))
         return CpuSchedule(kernel, grid, nests=nests, costs=costs, sizes=sizes)
     plan = ProductPlanner(kernel, nests, machine, costs, sizes).plan()
     rows = sorted(kernel.rows, key=lambda axis: axis not in plan.panel.axes)
@@ -102,8 +106,16 @@ def _row_tiles(
             wanted.setdefault(lane, COLUMNS if is_read_once else min(cached, COLUMNS))
         else:
             wanted.setdefault(lane, costs.lanes)
-    tiles = {axis: _within(axis, wanted.get(axis, 1), costs.lanes) for axis in kernel.rows}
-    for axis in sorted(reversed(kernel.rows), key=lambda axis: axis not in wanted):
+    # Tasks that gather from the same part of a table follow one another, while it is in the cache.
+    shared = {
+        a for nest in heavy for load in _tables(nest, places, costs) for a in load.index.strides
+    }
+    rows = sorted(kernel.rows, key=lambda axis: not (is_part(axis) or axis in shared))
+    tiles = {
+        axis: 1 if is_part(axis) else _within(axis, wanted.get(axis, 1), costs.lanes)
+        for axis in rows
+    }
+    for axis in sorted(filterfalse(is_part, reversed(rows)), key=lambda axis: axis not in wanted):
         room = TASK_ELEMENTS // (per_row * math.prod(tiles.values()))
         tiles[axis] = _within(axis, tiles[axis] * max(room, 1), costs.lanes)
     return tiles
@@ -132,6 +144,29 @@ def _work(schedule: CpuSchedule) -> dict[Nest | Stage, float]:
 def _tasks(schedule: CpuSchedule, axes: tuple[Axis, ...]) -> int:
     hint, task = schedule.sizes.hint, schedule.task
     return math.prod(-(-hint(axis.size) // max(hint(task.extent(axis)), 1)) for axis in axes)
+
+
+def _check_row_size(schedule: CpuSchedule) -> None:
+    """A small stage, such as the norms in a distance, must not make a whole matrix one row."""
+    costs, rows = schedule.costs, schedule.kernel.rows
+    for nest in (nest for phase in schedule.nests for nest in phase if nest.stages):
+        results, elements = (costs.volume(without(a, rows)) for a in (nest.kept, nest.axes))
+        if results > MOST_RESULTS and (elements > 128 * MOST_RESULTS or _gathers(nest, schedule)):
+            raise Refusal("a stage would have too many results in each row")
+
+
+def _gathers(nest: Nest, schedule: CpuSchedule) -> bool:
+    return bool(_tables(nest, memory_places(schedule.kernel), schedule.costs))
+
+
+def _tables(nest: Nest, places: dict[Value, Place], costs: Costs) -> list[Load]:
+    """The large tensors of which the nest reads single elements, at positions that are data."""
+    loads = (value for value in needed(nest.roots, places) if isinstance(value, Load))
+    return [
+        load
+        for load in loads
+        if 1 in load.index.lookups.values() and costs.estimate(product(load.buffer.shape)) > 1 << 18
+    ]
 
 
 def _check_repetition(schedule: CpuSchedule) -> None:

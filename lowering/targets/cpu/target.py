@@ -34,6 +34,7 @@ _templates = jinja2.Environment(
 
 class CpuTarget(Target):
     name = "cpu"
+    grouped_products = True
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowering.ir import Axes, Axis, Positions, Reduce, Stage, TopK, Value, walk, without
+from lowering.ir import Axes, Axis, Positions, Reduce, Stage, TopK, Value, walk
 from lowering.sizes import contiguous_strides, product
 from lowering.targets.cpu.accumulators import (
     Accumulator,

@@ -106,15 +106,11 @@ INLINE void write_lanes(void *to, const void *vector, int n, int size) {
         return widen(v);                                                                          \
     }                                                                                             \
     INLINE V repeat_##name(const T *from) { return widen((PACKED){EACH_LANE(SAME, *from)}); }     \
+    INLINE V pack_##name(const T *v) { return widen((PACKED){EACH_LANE(ELEMENT_AT, v)}); }        \
     INLINE V load_strided_##name(const T *from, i64 stride, int n) {                              \
-        PACKED v = {0};                                                                           \
-        for (int i = 0; i < n; i++) v[i] = from[i * stride];                                      \
-        return widen(v);                                                                          \
-    }                                                                                             \
-    INLINE V gather_##name(const T *from, vi64 offsets, int n) {                                  \
-        PACKED v = {0};                                                                           \
-        for (int i = 0; i < n; i++) v[i] = from[offsets[i]];                                      \
-        return widen(v);                                                                          \
+        T v[LANES];                                                                               \
+        UNROLLED for (int i = 0; i < LANES; i++) v[i] = from[i < n ? i * stride : 0];             \
+        return pack_##name(v);                                                                    \
     }                                                                                             \
     INLINE void store_##name(T *to, V value, int n) {                                             \
         PACKED v = narrow(value);                                                                 \
@@ -124,11 +120,8 @@ INLINE void write_lanes(void *to, const void *vector, int n, int size) {
     INLINE void store_strided_##name(T *to, i64 stride, V value, int n) {                         \
         PACKED v = narrow(value);                                                                 \
         for (int i = 0; i < n; i++) to[i * stride] = v[i];                                        \
-    }                                                                                             \
-    INLINE void scatter_##name(T *to, vi64 offsets, V value, int n) {                             \
-        PACKED v = narrow(value);                                                                 \
-        for (int i = 0; i < n; i++) to[offsets[i]] = v[i];                                        \
     }
+#define ELEMENT_AT(array, lane) array[lane]
 DEFINE_MEMORY(f32, f32, vf32, vf32, , )
 DEFINE_MEMORY(f64, f64, vf64, vf64, , )
 DEFINE_MEMORY(i32, i32, vi32, vi32, , )
@@ -140,6 +133,18 @@ DEFINE_MEMORY(i8, i8, vi8, vi32, widen_i8, narrow_i8)
 DEFINE_MEMORY(u8, u8, vu8, vi32, widen_u8, narrow_u8)
 typedef u8 flag;  // a bool in memory
 DEFINE_MEMORY(flag, flag, vu8, vbool, widen_flag, narrow_flag)
+
+// Element by element, which is as fast as a gather instruction on most processors. The offsets may
+// be of either integer type.
+#define gather(name, from, offsets, n)                                                            \
+    ({                                                                                            \
+        const name *const table = from;                                                           \
+        const __auto_type at = offsets;                                                           \
+        name found[LANES];                                                                        \
+        UNROLLED for (int lane = 0; lane < LANES; lane++)                                         \
+            found[lane] = table[at[lane < (n) ? lane : 0]];                                       \
+        pack_##name(found);                                                                       \
+    })
 
 // Turns `rows` x `columns` elements round, a square of vectors at a time. The rows of `to` are
 // padded to whole vectors.

@@ -237,6 +237,7 @@ static __attribute__((unused)) void O(of_row)(
         FOR_LANES(i, least(2 * LANES, length - start), {
             unsigned lanes = O(passing)(E(load)(row + start + i, n), bar) & ((1 << n) - 1);
             passing |= (uint64_t)lanes << i;
+            __builtin_prefetch(row + length + start + i);  // most often the next row
         });
         // The first few are written whether they exist or not, which saves an erratic branch.
         KEY *next = tags + pool.count;

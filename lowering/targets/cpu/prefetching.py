@@ -1,0 +1,32 @@
+"""How far ahead a nest asks for memory. Processors lose a stream at every page and every jump."""
+
+from lowering.ir import Axes
+from lowering.sizes import Size, normal
+from lowering.targets.cpu.costs import Costs
+from lowering.targets.cpu.places import Place, Tile
+
+AHEAD_BYTES = 6 << 10
+LARGE_BYTES = 1 << 20
+
+
+def lookahead(place: Place, tile: Tile, order: Axes, costs: Costs) -> Size | None:
+    """In elements, for loops in this order within the tile. None if the tensor is small."""
+    index, itemsize = place.index, place.dtype.itemsize
+    if index.lookups or costs.volume(index.axes) * itemsize < LARGE_BYTES:
+        return None
+    steps = [(index.stride(axis), tile.extent(axis)) for axis in order if tile.extent(axis) != 1]
+    between_tiles = [
+        (index.stride(cut.axis) * cut.size, cut.axis.size)
+        for cut in tile.constraints
+        if cut.size != cut.axis.size
+    ]
+    run: Size = 1  # elements that are read one after another
+    for stride, count in reversed(between_tiles + steps):
+        run_bytes = costs.estimate(run) * itemsize
+        if run_bytes >= 2 * AHEAD_BYTES:
+            break
+        if normal(stride) == run:
+            run = normal(run * count)
+        elif stride != 0:
+            return stride * min(-(-AHEAD_BYTES // run_bytes), 16)
+    return AHEAD_BYTES // itemsize
