@@ -39,9 +39,10 @@ class Interpreter:
 
     def run(self, programs: Sequence[int], args: Sequence[Any]) -> None:
         builder = interpreter.interpreter_builder
+        # Before the patches: this imports modules that would keep the patched functions for good.
+        handles = [interpreter._implicit_cvt(arg) for arg in args]
         with self.lock, np.errstate(all="ignore"), self._patched():
             self.spans = [self._span(arg) for arg in args if isinstance(arg, torch.Tensor)]
-            handles = [interpreter._implicit_cvt(arg) for arg in args]
             builder.set_grid_dim(max(programs) + 1, 1, 1)
             for self.program in programs:
                 builder.set_grid_idx(self.program, 0, 0)

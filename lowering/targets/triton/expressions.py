@@ -23,7 +23,7 @@ _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
-# Triton's own exp, sqrt and float32 division are approximations; libdevice has what eager calls.
+# Triton's own exp is an approximation, as are `/` and libdevice's sqrt in float32.
 _LIBDEVICE = ("sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos", "trunc", "floor", "ceil")
 SPELLINGS = {
     **{op: f"{{}} {sign} {{}}" for op, sign in _INFIX.items()},
@@ -44,7 +44,11 @@ _FOR_FLOATS = {
     "maximum": "maximum({}, {})",
     "minimum": "minimum({}, {})",
 }
-_FOR_FLOAT32 = {"div": "tl.div_rn({}, {})", "sigmoid": "tl.div_rn(1.0, 1 + libdevice.exp(-{}))"}
+_FOR_FLOAT32 = {
+    "sqrt": "tl.sqrt_rn({})",
+    "div": "tl.div_rn({}, {})",
+    "sigmoid": "tl.div_rn(1.0, 1 + libdevice.exp(-{}))",
+}
 
 
 def operation(op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:

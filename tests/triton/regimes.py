@@ -1,0 +1,166 @@
+"""A program for each of the Triton target's algorithms, on the inputs that are hardest for it.
+
+It needs no pytest, because `python -m benchmarks.gpu` runs it too.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from tests.harness import check
+
+INF, NAN = math.inf, math.nan
+
+
+@dataclass(frozen=True)
+class Regime:
+    plan: str  # of each launch: its schedule, and the methods of its selections
+    fn: Callable
+    inputs: Callable[[], tuple]
+    exact: bool = True
+    quick: bool = True
+
+    def check(self, device):
+        torch.manual_seed(0)
+        trace = check(self.fn, self.inputs(), target="triton", device=device, exact=self.exact)
+        return [launch.program.schedule for launch in trace.ran]
+
+
+def described(schedules):
+    return ", ".join(" ".join([s.kind, *(m.value for m in s.methods.values())]) for s in schedules)
+
+
+def whole(*shape, bound=3, dtype=torch.float32):
+    """Sums and products of these are exact in any order, and often tie."""
+    return torch.randint(-bound, bound + 1, shape).to(dtype)
+
+
+def hard_rows(length, dtype=torch.float32):
+    """Random, rising, and tied; then special values; then nearly all of the lowest value."""
+    rows = torch.stack([torch.randn(length) * 99, torch.arange(length) / 8, whole(length)]).to(
+        dtype
+    )
+    if dtype.is_floating_point:
+        lowest, special = -INF, [NAN, -NAN, INF, -INF, torch.finfo(dtype).smallest_normal / 2]
+    else:
+        lowest, special = torch.iinfo(dtype).min, [torch.iinfo(dtype).max, torch.iinfo(dtype).min]
+    zeros = torch.zeros(length).copysign(torch.randn(length)).to(dtype)
+    zeros[torch.randperm(length)[: len(special)]] = torch.tensor(special, dtype=dtype)
+    masked = torch.full([length], lowest, dtype=dtype)
+    masked[-2] = 1
+    return torch.cat([rows, zeros[None], masked[None]])
+
+
+def top(k, largest=True, dim=-1):
+    def fn(x):
+        values, indices = x.topk(k, dim, largest)
+        return values, indices, 1 / values.double()  # which shows the sign of a zero
+
+    return fn
+
+
+def rows(length, dtype=torch.float32):
+    return lambda: (hard_rows(length, dtype),)
+
+
+def beams(logits, running):
+    best, flat = (logits.log_softmax(-1) + running[..., None]).flatten(1).topk(5)
+    return best, flat // logits.shape[-1], flat % logits.shape[-1]
+
+
+def hard_beams():
+    logits, running = whole(6, 2, 8300, bound=2000) / 64, whole(6, 2)
+    logits[0, 1, -1] = 40  # in the last group, which is ragged
+    running[1] = -1e12  # every score rounds to the same value
+    logits[2, :, 3:], running[2, 0] = -INF, -INF
+    logits[3, 1, 77] = NAN
+    logits[4, 1, 5000], running[4, 1] = -INF, INF  # the lowest logit gives the one NaN
+    logits[5, 0, 9] = INF
+    return logits, running
+
+
+def search(queries, corpus, allowed):
+    return torch.where(allowed, queries @ corpus.T, -INF).topk(5)
+
+
+def searched(count, depth, dtype=torch.float32):
+    return lambda: (
+        whole(19, depth, dtype=dtype),
+        whole(count, depth, dtype=dtype),
+        torch.rand(count) < 0.7,
+    )
+
+
+def grouped_router(x, w):
+    scores = F.linear(x, w).view(-1, 6, 10)
+    return scores.topk(2).values.sum(-1).topk(3)
+
+
+def maxsim(query, docs):
+    return torch.einsum("qd,ntd->nqt", query, docs).amax(-1).sum(-1)
+
+
+def factors(m, k, n, dtype=torch.float32):
+    return lambda: (whole(m, k, dtype=dtype), whole(n, k, dtype=dtype))
+
+
+def fused_product(a, b):
+    return ((a + 1) @ b.T).relu()
+
+
+REGIMES = {
+    "short_rows": Regime("resident rounds", top(6), rows(100)),
+    "short_rows_of_int64": Regime("resident rounds", top(6, False), rows(100, torch.int64)),
+    "row_in_registers": Regime("resident merge", top(20, False), rows(1000)),
+    "row_of_int32": Regime("resident merge", top(40), rows(700, torch.int32), quick=False),
+    "row_of_bfloat16": Regime("resident merge", top(20), rows(600, torch.bfloat16), quick=False),
+    "long_rows": Regime("split merge, resident rounds", top(12), rows(9001)),
+    "long_rows_with_k_200": Regime("streamed merge", top(200), rows(9001), quick=False),
+    "long_rows_of_float64": Regime(
+        "split rounds, resident rounds", top(3, False), rows(9001, torch.float64), quick=False
+    ),
+    "columns": Regime(
+        "streamed insertion", top(7, dim=0), lambda: (hard_rows(150).T.repeat(1, 8),)
+    ),
+    "large_k": Regime("streamed radix", top(300), rows(5000)),
+    "large_k_of_int64": Regime("resident radix", top(128, False), rows(500, torch.int64)),
+    "large_k_split": Regime(
+        "split radix, resident radix", top(512, False), rows(33001), quick=False
+    ),
+    "whole_row_sorted": Regime("resident radix", top(700), rows(700), quick=False),
+    "argmax": Regime("streamed argmax", lambda x: x.max(1), rows(9001)),
+    "argmin_split": Regime("split argmax, resident argmax", lambda x: x.min(1), rows(33001)),
+    "flat_argmax_of_transpose": Regime(
+        "streamed argmax", lambda x: x.T.argmax(), lambda: (whole(90, 130),)
+    ),
+    "amax_of_everything": Regime("split, resident", lambda x: x.amax(), lambda: (whole(70001),)),
+    "amin": Regime("streamed", lambda x: x.amin(1), rows(17001)),
+    "pooling": Regime("streamed", lambda x: x.amax(1), lambda: (whole(2, 150, 70),)),
+    "long_softmax": Regime(
+        "split, resident", lambda x: x.softmax(1), lambda: (torch.randn(2, 40001),), False
+    ),
+    "beam_search": Regime("split, resident rounds rounds rounds", beams, hard_beams, exact=False),
+    "sampler": Regime(
+        "split, resident rounds rounds rounds",
+        lambda x: (x / 2).softmax(-1).topk(4),
+        lambda: (whole(3, 17000, bound=900) / 8,),
+        exact=False,
+        quick=False,
+    ),
+    "search": Regime("split insertion, resident rounds", search, searched(700, 24)),
+    "search_in_bfloat16": Regime("streamed insertion", search, searched(300, 70, torch.bfloat16)),
+    "nearest": Regime("streamed argmax", lambda a, b: (a @ b.T).min(1), factors(9, 7, 300)),
+    "grouped_router": Regime("resident rounds rounds", grouped_router, factors(21, 40, 60)),
+    "maxsim": Regime("streamed", maxsim, lambda: (whole(20, 12), whole(3, 150, 12))),
+    "product": Regime("resident", fused_product, factors(300, 20, 37)),
+    "product_of_float16": Regime("resident", fused_product, factors(33, 70, 37, torch.float16)),
+    "product_of_float64": Regime("resident", fused_product, factors(33, 21, 37, torch.float64)),
+    "product_of_int32": Regime("resident", fused_product, factors(20, 21, 9, torch.int32)),
+    "thin_product": Regime("split, resident", fused_product, factors(5, 1100, 20)),
+    "reversed_ranks": Regime(
+        "resident rounds", lambda x: x.topk(6).values.flip(-1) * 2, lambda: (whole(5, 40),)
+    ),
+}
