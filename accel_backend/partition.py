@@ -12,12 +12,10 @@ from accel_backend.dependencies import Dependencies
 from accel_backend.liveness import Demand
 from accel_backend.torch_compat import must_run_in_order, mutates
 from accel_backend.translate import Translation
+from accel_backend.trials import Candidate, Trials, Verdict
 from accel_backend.units import Units
-from lowering.ir import Dot, Kernel, Origin, Tensor
-from lowering.passes.legality import check_fusion
-from lowering.pipeline import build_kernel
+from lowering.ir import Dot, Origin, Tensor
 from lowering.refusal import Refusal
-from lowering.schedules import Schedule
 from lowering.targets.base import Target
 
 MOST_BETWEEN = 4  # groups that a merge takes in because they lie between its two ends
@@ -25,13 +23,11 @@ MOST_BETWEEN = 4  # groups that a merge takes in because they lie between its tw
 
 @dataclass(eq=False)
 class Group:
-    """The units of one kernel. It has schedules once its target has accepted it."""
+    """The units of one kernel."""
 
     members: tuple[Tensor, ...]
     target: Target
-    kernel: Kernel | None = None
-    schedules: Sequence[Schedule] = ()
-    refusal: str = ""
+    tried: tuple[Candidate, Verdict] | None = None
 
     @property
     def products(self) -> list[Tensor]:
@@ -51,7 +47,10 @@ class RefusedFusion:
 class Partition:
     """Merges each unit with those that it reads, wherever the result is legal and acyclic."""
 
-    def __init__(self, translation: Translation, demand: Demand, units: Units) -> None:
+    def __init__(
+        self, translation: Translation, demand: Demand, units: Units, trials: Trials
+    ) -> None:
+        self._trials = trials
         self._translation = translation
         self._sizes = translation.symbols.sizes
         self._roots = set(demand.roots.values())
@@ -76,17 +75,23 @@ class Partition:
             self._try_merge(source, unit)
         self.steps: list[Step] = self._dependencies.in_order()
         self.groups = [step for step in self.steps if isinstance(step, Group)]
-        for group in self.groups:
-            if not group.schedules:
-                try:
-                    self._schedule(group, is_fusion=False)
-                except Refusal as refusal:
-                    group.refusal = str(refusal)
 
     @property
     def refused_fusions(self) -> list[RefusedFusion]:
         standing = self._dependencies.graph
         return [why for pair, why in self._refused.items() if all(g in standing for g in pair)]
+
+    def tried(self, group: Group, is_fusion: bool = False) -> tuple[Candidate, Verdict]:
+        if not group.tried:
+            members, units = set(group.members), self._units
+            candidate = Candidate(
+                list(self._outputs(group.members)),
+                lambda tensor: tensor in units and tensor not in members,
+                group.target,
+                self._sizes,
+            )
+            group.tried = candidate, self._trials.verdict(candidate, is_fusion)
+        return group.tried
 
     def _one_group_each(self) -> dict[Tensor, Group]:
         """The values and the positions of a topk are one piece of work."""
@@ -140,9 +145,10 @@ class Partition:
             parts = self._to_merge(producer, consumer)
             merged = Group(tuple(unit for part in parts for unit in part.members), consumer.target)
             self._check_members(merged)
-            self._schedule(merged, is_fusion=True)
-        except Refusal as refusal:
-            why = RefusedFusion(source.origin, reader.origin, str(refusal))
+            if refusal := self.tried(merged, is_fusion=True)[1].refusal:
+                raise Refusal(refusal)
+        except Refusal as reason:
+            why = RefusedFusion(source.origin, reader.origin, str(reason))
             self._refused[producer, consumer] = why
             return
         self._dependencies.merge(parts, merged)
@@ -166,17 +172,6 @@ class Partition:
             is_read_here = not members.isdisjoint(self._readers[costly])
             if is_read_here and not any(x.stage for x in members & sources[costly].keys()):
                 raise Refusal("it is costly, and would be computed again for each broadcast")
-
-    def _schedule(self, group: Group, is_fusion: bool) -> None:
-        members = set(group.members)
-        kernel = build_kernel(
-            list(self._outputs(group.members)),
-            lambda tensor: tensor in self._units and tensor not in members,
-            self._sizes,
-        )
-        if is_fusion:
-            check_fusion(kernel, group.target.limits, self._sizes)
-        group.kernel, group.schedules = kernel, group.target.schedule(kernel, self._sizes)
 
     def _outputs(self, members: Sequence[Tensor]) -> Iterable[Tensor]:
         inside = set(members)

@@ -9,11 +9,12 @@ import torch
 from torch.fx import Graph, Node
 
 from accel_backend.liveness import Demand
-from accel_backend.partition import Group, Partition, RefusedFusion
+from accel_backend.partition import Partition, RefusedFusion
 from accel_backend.runtime import Runtime, Runtimes
 from accel_backend.symbols import Symbols
 from accel_backend.torch_compat import is_view, op_name
 from accel_backend.translate import Translation
+from accel_backend.trials import Candidate, Trials
 from accel_backend.units import Units
 from lowering.ir import Buffer, Tensor
 from lowering.ir.verifier import verify
@@ -71,30 +72,35 @@ class Plan:
 def make_plan(graph: Graph, symbols: Symbols, runtimes: Runtimes) -> Plan:
     """Plan, and plan again without whatever a target turns out to refuse or to leave to torch."""
     withheld: dict[Node, str] = {}
+    trials = Trials()
     while True:
         translation = Translation(graph, symbols, lambda device: runtimes[device].target, withheld)
         demand = Demand(graph, translation)
-        units, partition = _partition(translation, demand)
+        units, partition = _partition(translation, demand, trials)
         newly_withheld = dict(_to_withhold(partition, translation))
+        newly_withheld = newly_withheld or dict(_refused_after_all(partition, translation))
         if not newly_withheld:
             break
         withheld |= newly_withheld
     steps: list[Node | Launch] = []
     for step in partition.steps:
-        steps += [step] if isinstance(step, Node) else _launches(step, translation, runtimes)
+        if isinstance(step, Node):
+            steps.append(step)
+        else:
+            steps += _launches(partition.tried(step)[0], translation, runtimes)
     sources = {t.buffer: translation.node_of[t.origin] for t in units.order if t.body is None}
     lowered, refusals = translation.lowered, translation.refusals
     return Plan(steps, symbols, demand, lowered, sources, refusals, partition.refused_fusions)
 
 
-def _partition(translation: Translation, demand: Demand) -> tuple[Units, Partition]:
+def _partition(translation: Translation, demand: Demand, trials: Trials) -> tuple[Units, Partition]:
     """A unit that its target refuses gets another chance, with plain operands from memory."""
     forced: set[Tensor] = set()
     while True:
         units = Units(demand.roots.values(), forced, translation.symbols.sizes)
-        partition = Partition(translation, demand, units)
-        refused = (unit for group in partition.groups if group.refusal for unit in group.members)
-        operands = {read.tensor for unit in refused for read in unit.reads}
+        partition = Partition(translation, demand, units, trials)
+        refused = (group for group in partition.groups if partition.tried(group)[1].refusal)
+        operands = {r.tensor for group in refused for unit in group.members for r in unit.reads}
         operands = {tensor for tensor in operands if tensor.reads and tensor not in units}
         if not operands:
             return units, partition
@@ -102,17 +108,29 @@ def _partition(translation: Translation, demand: Demand) -> tuple[Units, Partiti
 
 
 def _to_withhold(partition: Partition, translation: Translation) -> Iterator[tuple[Node, str]]:
-    sizes = translation.symbols.sizes
     for group in partition.groups:
-        kernel = group.kernel
-        if kernel is None:
-            yield translation.node_of[group.members[0].origin], group.refusal
-        elif kernel.stages == [kernel.dot] and group.target.prefers_library(kernel, sizes):
+        _, verdict = partition.tried(group)
+        if verdict.refusal:
+            yield translation.node_of[group.members[0].origin], verdict.refusal
+        elif verdict.prefers_library:
             yield translation.node_of[group.products[0].origin], LIBRARY
 
 
-def _launches(group: Group, translation: Translation, runtimes: Runtimes) -> Iterator[Launch]:
-    device = translation.device_of(group.members[0].origin)
-    for schedule in group.schedules:
+def _refused_after_all(
+    partition: Partition, translation: Translation
+) -> Iterator[tuple[Node, str]]:
+    """A verdict may come from a like group, whose axes a target saw in another order."""
+    for group in partition.groups:
+        try:
+            assert partition.tried(group)[0].schedules
+        except Refusal as refusal:
+            yield translation.node_of[group.members[0].origin], str(refusal)
+
+
+def _launches(
+    candidate: Candidate, translation: Translation, runtimes: Runtimes
+) -> Iterator[Launch]:
+    device = translation.device_of(candidate.outputs[0].origin)
+    for schedule in candidate.schedules:
         verify(schedule.kernel)
-        yield Launch(group.target.program(schedule), runtimes[device], device)
+        yield Launch(candidate.target.program(schedule), runtimes[device], device)

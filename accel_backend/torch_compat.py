@@ -13,12 +13,18 @@ import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from accel_backend.ties import find_ties, keep_ties_exact
 
 aten: Any = torch.ops.aten
 
 GraphFunction = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free tensors early
 GraphCompiler = Callable[[GraphModule], GraphFunction]
+
+untraced = disable_proxy_modes_tracing
 
 # Skips the dispatcher, which is most of the cost of a small allocation.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -41,10 +47,16 @@ def through_aot_autograd(
 
         return compile_boxed
 
+    def partition(joint: GraphModule, *args: Any, **options: Any) -> tuple[GraphModule, ...]:
+        ties = find_ties(joint.graph)
+        graphs = min_cut_rematerialization_partition(joint, *args, **options)
+        keep_ties_exact(graphs[1], ties)
+        return graphs
+
     return aot_autograd(
         fw_compiler=boxed(forward),
         bw_compiler=boxed(backward),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=dict(decompositions),
     )(module, example_inputs)
 
@@ -63,6 +75,11 @@ def compiled_apart(function: Callable[..., Any], backend: Any) -> Iterator[Calla
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     with torch._dynamo.config.patch(limits):
         yield torch.compile(function, backend=backend, dynamic=False, **isolation)
+
+
+def without_mutation(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A decomposition is traced after AOTAutograd has removed mutation, so it must bring none."""
+    return dispatch_functionalize(function, FunctionalTensorMode())
 
 
 def functional_overloads(op: Any) -> list[Any]:

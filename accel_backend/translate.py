@@ -15,7 +15,7 @@ from lowering.ir import Axis, Origin, Read, Tensor
 from lowering.ir.dtypes import NAMES
 from lowering.patterns import PATTERNS, Match
 from lowering.refusal import Refusal
-from lowering.rules import RULES, Builder, Layout, Operand
+from lowering.rules import Builder, Layout, Operand, rule_for
 from lowering.sizes import Size
 from lowering.targets.base import Target
 
@@ -88,7 +88,7 @@ class Translation:
                 raise Refusal("its operator runs in eager")
             self.epoch[node] = self.epoch[results]
             return self.lowered[results][number]
-        if node.target not in RULES and node.target not in PATTERNS:
+        if not rule_for(node.target) and node.target not in PATTERNS:
             raise Refusal("it has no rule")
         examples = _examples(node)
         device = examples[0].device
@@ -96,7 +96,7 @@ class Translation:
             raise Refusal("its tensors are on several devices")
         target = self.target_for(device)
         result = self._layout(examples[0], target)
-        b = Builder(self._origin(node), result, device, self.symbols.sizes, target.check)
+        b = Builder(self._origin(node), result, device, self.symbols.sizes, target)
         results = self._apply(node, b, target)
         if isinstance(results, Operand):
             return self._as_eager_gives(results, examples[0], b, target)
@@ -118,9 +118,9 @@ class Translation:
                     return results
             except Refusal:
                 continue
-        if node.target not in RULES:
+        if not (rule := rule_for(node.target)):
             raise Refusal("it has no rule")
-        return RULES[node.target](b, *args, **kwargs)
+        return rule(b, *args, **kwargs)
 
     def _as_eager_gives(
         self, x: Operand, example: torch.Tensor, b: Builder, target: Target

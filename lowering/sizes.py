@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import sympy
@@ -39,11 +40,14 @@ def symbol(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True)
 
 
+_expanded = lru_cache(maxsize=4096)(sympy.expand)
+
+
 def normal(size: Size) -> Size:
     """One spelling for each size, so that `==` compares them."""
     if isinstance(size, int):
         return size
-    size = size if size.is_Atom else sympy.expand(size)
+    size = size if size.is_Atom else _expanded(size)
     return int(size) if size.is_Integer else size
 
 
@@ -130,7 +134,7 @@ class SizePrinter(StrPrinter):
     minimum = "min"
 
     def __call__(self, size: Size) -> str:
-        return str(size) if isinstance(size, int) else self.doprint(size)
+        return str(size) if isinstance(size, int) else _printed(self, size)
 
     def _print_FloorDiv(self, size: Size) -> str:
         dividend, divisor = (self.parenthesize(arg, PRECEDENCE["Pow"]) for arg in size.args)
@@ -141,6 +145,12 @@ class SizePrinter(StrPrinter):
 
     def _print_Pow(self, size: Size, rational: bool = False) -> str:
         return f"({'*'.join([self.parenthesize(size.base, PRECEDENCE['Mul'])] * int(size.exp))})"
+
+
+@lru_cache(maxsize=4096)
+def _printed(printer: SizePrinter, size: Size) -> str:
+    """sympy takes a third of a millisecond to order the terms of a sum."""
+    return printer.doprint(size)
 
 
 as_python = SizePrinter()

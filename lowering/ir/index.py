@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import sympy
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from lowering.ir.values import Value
 
 _serials = itertools.count()
+_SERIAL = attrgetter("serial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ Axes = tuple[Axis, ...]
 
 def ordered(axes: Iterable[Axis]) -> Axes:
     """Each axis once, in the order of their creation, which all values of a kernel share."""
-    return tuple(sorted(set(axes), key=lambda axis: axis.serial))
+    return tuple(sorted(set(axes), key=_SERIAL))
 
 
 def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> Axes:
@@ -64,8 +66,10 @@ class Index:
     __slots__ = ("constant", "terms")
 
     def __init__(self, terms: Mapping[Any, Size] | None = None, constant: Size = 0) -> None:
-        strides = ((variable, normal(stride)) for variable, stride in (terms or {}).items())
-        self.terms: dict[Any, Size] = {variable: s for variable, s in strides if s != 0}
+        self.terms: dict[Any, Size] = {}
+        for variable, stride in terms.items() if terms else ():
+            if (stride := normal(stride)) != 0:
+                self.terms[variable] = stride
         self.constant = normal(constant)
 
     @staticmethod
@@ -74,7 +78,13 @@ class Index:
 
     @staticmethod
     def offset(positions: Iterable[Index], strides: Iterable[Size]) -> Index:
-        return sum((p * stride for p, stride in zip(positions, strides, strict=True)), Index())
+        terms: dict[Any, Size] = {}
+        constant = 0
+        for position, stride in zip(positions, strides, strict=True):
+            constant += position.constant * stride
+            for variable, step in position.terms.items():
+                terms[variable] = terms.get(variable, 0) + step * stride
+        return Index(terms, constant)
 
     @staticmethod
     def flat(axes: Sequence[Axis]) -> Index:

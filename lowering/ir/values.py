@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 
@@ -28,19 +28,28 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    @cached_property
-    def parts(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    """Each value also has three attributes that follow from its fields.
 
-    @cached_property
-    def indices(self) -> tuple[Index, ...]:
-        return tuple(part for part in self._flat_parts() if isinstance(part, Index))
+    `parts` holds the fields by name, and `indices` the indices among them. `operands` are the
+    values that this one uses, the lookups in its indices included.
+    """
 
-    @cached_property
-    def operands(self) -> tuple[Value, ...]:
-        """The values that this one uses, the lookups in its indices included."""
-        direct = (part for part in self._flat_parts() if isinstance(part, Value))
-        return (*direct, *(value for index in self.indices for value in index.lookups))
+    if TYPE_CHECKING:
+        parts: ClassVar[dict[str, Any]]
+        indices: ClassVar[tuple[Index, ...]]
+        operands: ClassVar[tuple[Value, ...]]
+
+    def __post_init__(self) -> None:
+        parts, indices, operands = dict(vars(self)), [], []
+        for part in parts.values():
+            for each in part if type(part) is tuple else (part,):
+                if isinstance(each, Value):
+                    operands.append(each)
+                elif type(each) is Index:
+                    indices.append(each)
+        for index in indices:
+            operands += index.lookups
+        vars(self).update(parts=parts, indices=tuple(indices), operands=tuple(operands))
 
     @cached_property
     def axes(self) -> Axes:
@@ -57,13 +66,9 @@ class Value:
         def visit(part: Any) -> Any:
             if isinstance(part, tuple):
                 return tuple(map(visit, part))
-            return change(part) if isinstance(part, Value | Index) else part
+            return change(part) if isinstance(part, (Value, Index)) else part
 
-        return replace(self, **{name: visit(part) for name, part in self.parts.items()})
-
-    def _flat_parts(self) -> Iterable[Any]:
-        for part in self.parts.values():
-            yield from part if isinstance(part, tuple) else (part,)
+        return type(self)(*map(visit, self.parts.values()))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

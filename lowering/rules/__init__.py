@@ -17,6 +17,6 @@ from lowering.rules import (  # noqa: F401
 )
 from lowering.rules.builder import Builder, Layout
 from lowering.rules.operand import Operand
-from lowering.rules.registry import RULES
+from lowering.rules.registry import RULES, rule_for
 
-__all__ = ["RULES", "Builder", "Layout", "Operand"]
+__all__ = ["RULES", "Builder", "Layout", "Operand", "rule_for"]

@@ -32,6 +32,7 @@ from lowering.ir.dtypes import NAMES, Number, held_by
 from lowering.refusal import Refusal
 from lowering.rules.operand import Operand
 from lowering.sizes import Size, Sizes
+from lowering.targets.base import Target
 
 Position = tuple[Index, ...]
 MOST_DIMENSIONS = 16
@@ -52,7 +53,7 @@ class Builder:
     result: Layout  # the first, if the operator has several
     device: torch.device
     sizes: Sizes
-    check: Callable[[Value], None]  # the target's
+    target: Target
 
     def define(self, shape: Sequence[Size], element: Callable[[Position], Value]) -> Operand:
         axes = tuple(Axis(size) for size in shape)
@@ -163,6 +164,13 @@ class Builder:
         assert positions.tensor.stage
         return self._tensor(positions.tensor.axes, positions.tensor.stage)
 
+    def grouped_matmul(self, left: Operand, matrices: Operand, choice: Operand) -> Operand:
+        """`[m, k] x [groups, k, n]`, where row `i` meets the matrix `choice[i]`."""
+        axes, depth = (Axis(left.shape[0]), Axis(matrices.shape[2])), Axis(left.shape[1])
+        m, n, k = map(Index.of, (*axes, depth))
+        chosen = self.at(matrices, (Index.of(self.at(choice, [m])), k, n))
+        return self._tensor(axes, Dot((depth,), self.at(left, (m, k)), chosen))
+
     def matmul(self, left: Operand, right: Operand) -> Operand:
         """`[..., m, k] x [..., k, n]`, in the operands' arithmetic type."""
         if left.dtype != right.dtype or left.dtype == torch.bool:
@@ -192,7 +200,7 @@ class Builder:
         for value in walk([body]):
             if value.dtype not in NAMES:
                 raise Refusal(f"{value.dtype} is not supported")
-            self.check(value)
+            self.target.check(value)
         return Operand(self, Tensor(axes, body.dtype, body, self.origin))
 
 

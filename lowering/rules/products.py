@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lowering.ir import SUM
 from lowering.refusal import Refusal
 from lowering.rules import reductions
 from lowering.rules.activations import floating
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
-from lowering.rules.registry import aten, rule
+from lowering.rules.registry import RULES_BY_NAME, aten, rule
 from lowering.rules.views import transpose
 from lowering.sizes import product
 
@@ -44,6 +46,34 @@ def add_bias(
     if beta == 0:  # eager does not read the bias, so NaN in it does not show
         return total
     return total + (bias.widened() if beta == 1 else bias.widened() * beta)
+
+
+@rule(aten._grouped_mm.default)
+def grouped_product(
+    b: Builder,
+    x: Operand,
+    matrices: Operand,
+    offs: Operand | None = None,
+    bias: Operand | None = None,
+    out_dtype: Any = None,
+) -> Operand:
+    """The rows up to each offset, and after the one before it, share a matrix: an expert's."""
+    if not b.target.grouped_products:
+        raise Refusal("the target leaves grouped products to torch")
+    if offs is None or bias or (x.ndim, matrices.ndim) != (2, 3) or x.dtype != matrices.dtype:
+        raise Refusal(
+            "only rows times a stack of matrices of their type, with offsets, is supported"
+        )
+    groups, depth, _ = matrices.shape
+    if offs.shape != (groups,) or not b.sizes.equal(x.shape[1], depth) or depth == 1:
+        raise Refusal("the shapes do not make a grouped product")
+    rows = b.places(x.shape[0], trailing_dims=1)
+    has_ended = offs.to(rows.dtype).apply("le", rows)
+    group = b.reduce(SUM, has_ended, [1]).apply("minimum", groups - 1).to(torch.int64)
+    return b.where(b.narrow(has_ended, 1, groups - 1, 1), 0, b.grouped_matmul(x, matrices, group))
+
+
+RULES_BY_NAME["transformers.grouped_mm_fallback.default"] = grouped_product
 
 
 @rule(aten.convolution.default)

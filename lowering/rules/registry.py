@@ -13,6 +13,7 @@ Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
+RULES_BY_NAME: dict[str, Rule] = {}  # for operators of packages that may not be imported
 
 
 def rule(*ops: Any) -> Callable[[R], R]:
@@ -21,3 +22,7 @@ def rule(*ops: Any) -> Callable[[R], R]:
         return function
 
     return register
+
+
+def rule_for(op: Any) -> Rule | None:
+    return RULES.get(op) or RULES_BY_NAME.get(str(op))

@@ -1,0 +1,62 @@
+"""Asks a target about a group, once for all the groups that compute alike."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from lowering.ir import Kernel, Tensor
+from lowering.ir.signatures import Signatures
+from lowering.passes.legality import check_fusion
+from lowering.pipeline import build_kernel
+from lowering.refusal import Refusal
+from lowering.schedules import Schedule
+from lowering.sizes import Sizes
+from lowering.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Verdict:
+    refusal: str = ""
+    prefers_library: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A kernel that might be. It is built only when something asks for it."""
+
+    outputs: Sequence[Tensor]
+    is_loaded: Callable[[Tensor], bool]
+    target: Target
+    sizes: Sizes
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return build_kernel(self.outputs, self.is_loaded, self.sizes)
+
+    @cached_property
+    def schedules(self) -> list[Schedule]:
+        return self.target.schedule(self.kernel, self.sizes)
+
+
+class Trials:
+    def __init__(self) -> None:
+        self._signatures = Signatures()
+        self._verdicts: dict[Hashable, Verdict] = {}
+
+    def verdict(self, candidate: Candidate, is_fusion: bool) -> Verdict:
+        signature = self._signatures.of_group(candidate.outputs, candidate.is_loaded)
+        key = candidate.target, is_fusion, signature
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = _judge(candidate, is_fusion)
+            except Refusal as refusal:
+                self._verdicts[key] = Verdict(str(refusal))
+        return self._verdicts[key]
+
+
+def _judge(candidate: Candidate, is_fusion: bool) -> Verdict:
+    kernel, target, sizes = candidate.kernel, candidate.target, candidate.sizes
+    if is_fusion:
+        check_fusion(kernel, target.limits, sizes)
+    is_product = bool(candidate.schedules) and kernel.stages == [kernel.dot]
+    return Verdict(prefers_library=is_product and target.prefers_library(kernel, sizes))

@@ -1,0 +1,183 @@
+"""What whole graphs need beyond their operators: order, limits, gradients and bad input."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from lowering.ir.interpreter import _Run
+from lowering.passes.inline import MOST_VALUES
+from lowering.refusal import Refusal
+from lowering.rules.builder import MOST_DIMENSIONS
+from tests import architectures, interpreted
+from tests.casekit import difference, fresh
+from tests.direct import capture, planned
+from tests.harness import check, running_on, traced
+
+aten = torch.ops.aten
+
+
+def run_directly(fn, *tensors, target="ir"):
+    compiled = planned(capture(fn, fresh(tensors)), tensors, target)
+    ours, theirs = fresh(tensors), fresh(tensors)
+    assert not difference([*compiled(*ours), *ours], [*fn(*theirs), *theirs]), compiled
+    return compiled
+
+
+def test_kernels_run_on_both_sides_of_a_write_in_place():
+    def fn(x):
+        before, doubled = x.amax(1), x * 2
+        row = doubled[0]
+        x.add_(1)
+        doubled.neg_()
+        return [before, (x + row).amax(1)]
+
+    compiled = run_directly(fn, torch.randn(5, 7))
+    assert set(compiled.fallbacks) == {"aten.add_.Tensor", "aten.neg_.default"}
+
+
+def test_a_sort_stays_whole_if_eager_reads_it(monkeypatch):
+    def lacks_float64(self, value):
+        if value.dtype == torch.float64:
+            raise Refusal("no float64")
+
+    monkeypatch.setattr(interpreted.InterpretedTarget, "check", lacks_float64)
+    compiled = run_directly(lambda x: [x.sort()[0].double()[:, -3:] + 1], torch.randn(4, 50))
+    assert compiled.plan.launches
+
+
+def test_unused_results_are_not_stored():
+    (launch,) = run_directly(lambda x: [x.topk(3).indices], torch.randn(4, 50)).plan.launches
+    assert [buffer.dtype for buffer in launch.program.kernel.outputs] == [torch.int64]
+
+
+def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
+    def fn(x):
+        for step in range(250):
+            x = x.t() + step
+        return [x]
+
+    compiled = run_directly(fn, torch.randn(4, 5))
+    assert not compiled.fallbacks
+    assert len(compiled.plan.launches) > 1
+    for launch in compiled.plan.launches:
+        assert len(launch.program.kernel.values) < 2 * MOST_VALUES
+
+
+def test_too_many_dimensions_go_to_eager_with_the_reason():
+    compiled = run_directly(lambda x: [x.amax(0, True)], torch.randn(2, *[1] * MOST_DIMENSIONS))
+    assert compiled.fallbacks == {"aten.amax.default": "tensors have at most 16 dimensions"}
+
+
+@pytest.mark.parametrize("rows", [1, 11])
+def test_grouped_product(rows, monkeypatch):
+    monkeypatch.setattr(interpreted.InterpretedTarget, "grouped_products", True)
+    x, experts = torch.randn(rows, 8).bfloat16(), torch.randn(4, 16, 8).bfloat16()
+    ends = torch.tensor([0, rows // 2, rows // 2, rows], dtype=torch.int32)
+    compiled = run_directly(lambda x, w, ends: [aten._grouped_mm(x, w.mT, ends)], x, experts, ends)
+    assert not compiled.fallbacks
+    assert compiled.plan.intermediate_bytes() == rows * 8
+
+
+@pytest.mark.parametrize("extreme", [lambda y: y.amax(1), lambda y: y.amin((0, 2)), torch.max])
+def test_gradient_of_a_maximum_survives_recomputation(extreme, monkeypatch):
+    """Here every product is off by a different rounding error."""
+    def noisy(self, dot, exact=_Run.dot):
+        return exact(self, dot) * (1 + 1e-6 * (1 + torch.rand(())))
+
+    def fn(x, w):
+        return extreme(checkpoint(lambda x, w: (x @ w).tanh() * 3, x / 9, w, use_reentrant=False))
+
+    monkeypatch.setattr(_Run, "dot", noisy)
+    x, w = torch.randn(4, 9, 8, requires_grad=True), torch.randn(8, 6, requires_grad=True)
+    check(fn, (x, w), target="ir", grad=True)
+
+
+def test_batch_norm_in_eval_mode_trains():
+    norm = torch.nn.BatchNorm1d(4).eval()
+    x = torch.randn(5, 4, 9, requires_grad=True)
+    assert check(lambda x: norm(x).amax(-1), (x,), target="ir", grad=True, eager=None).ran
+
+
+def test_sparse_decoding_reads_only_the_chosen_rows():
+    """The one stated difference from eager, whose product turns all its results to NaN."""
+
+    def fn(x, w):
+        return [torch.zeros_like(x).scatter(1, *x.topk(2)[::-1]) @ w]
+
+    x, w = torch.arange(300.0).repeat(2, 1), torch.ones(300, 3)
+    w[0] = torch.nan
+    (got,) = planned(capture(fn, (x, w)), (x, w), "ir")(x, w)
+    assert got.eq(299 + 298).all()
+
+
+def test_cosine_scores_of_zero_and_infinite_vectors():
+    queries, corpus = torch.randn(3, 8), torch.randn(20, 8)
+    corpus[0], corpus[1, 2] = 0, torch.inf
+    run_directly(lambda q, c: [F.normalize(q) @ F.normalize(c).T], queries, corpus)
+    run_directly(lambda q, c: [q @ (c / c.norm(dim=1, keepdim=True)).T], queries, corpus)
+    run_directly(lambda q, c: [q @ F.normalize(c, dim=0).T], queries, corpus[2:10])
+
+
+BAD_CALLS = {
+    "k too large": lambda x: x.topk(6),
+    "k negative": lambda x: x.topk(-1),
+    "dim out of range": lambda x: x.topk(2, dim=2),
+    "dim named twice": lambda x: x.amax((1, -1)),
+    "empty axis": lambda x: x[:, :0].amax(1),
+    "empty argmax": lambda x: x[:0].argmax(),
+    "shapes that do not broadcast": lambda x: torch.where(x > 0, x, x.T),
+    "mask that is not boolean": lambda x: x.masked_fill(x, 0),
+    "fill that overflows": lambda x: x.half().masked_fill(x > 0, -1e9),
+    "depths that differ": lambda x: x @ x,
+    "types that differ": lambda x: x @ x.T.double(),
+    "topk of booleans": lambda x: (x > 0).topk(2),
+    "rank out of range": lambda x: x.kthvalue(9),
+    "index out of range": lambda x: x[x.argmax(1) + 3],
+    "scatter out of range": lambda x: x.scatter(1, x.topk(2).indices + 5, 0),
+}
+
+
+@pytest.mark.parametrize("name", BAD_CALLS)
+def test_bad_input_raises_eagers_error(name):
+    fn, x = BAD_CALLS[name], torch.randn(3, 5)
+    with pytest.raises((RuntimeError, IndexError)) as expected:
+        fn(x)
+    with running_on("ir") as options, pytest.raises((expected.type, RuntimeError)) as raised:
+        torch.compile(fn, backend="accel", options=options)(x)
+    assert "BackendCompilerFailed" not in raised.typename
+
+
+def test_k_that_outgrows_a_dynamic_row_raises():
+    with running_on("ir") as options:
+        compiled = torch.compile(lambda x: x.topk(6), backend="accel", options=options, dynamic=True)
+        compiled(torch.randn(3, 9))
+        with pytest.raises(RuntimeError, match="range"):
+            compiled(torch.randn(3, 5))
+
+
+QUICK = ("llama", "bert")
+# Sums into rows that data picks have no fused form.
+BACKWARD_IN_EAGER = {"aten.embedding_dense_backward", "aten.index_put"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in architectures.ARCHITECTURES
+    ],
+)
+def test_architecture_trains_in_kernels(name):
+    fn, inputs, model = architectures.build(name)
+
+    def results(function):
+        logits, loss = function(*inputs)
+        gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+        return [logits, loss, torch.cat([g.flatten() for g in gradients if g is not None])]
+
+    with running_on("ir") as options, traced() as trace:
+        got = results(torch.compile(fn, backend="accel", options=options))
+    assert not difference(got, results(fn))
+    assert trace.ran
+    assert set(trace.fallbacks) <= BACKWARD_IN_EAGER, trace.report
