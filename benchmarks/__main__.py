@@ -92,6 +92,8 @@ def run(entries: Sequence[tuple[str, Entry]], settings: Settings, path: Path) ->
     for part, entry in _with_progress(entries):
         results["parts"].setdefault(part, {})[entry.name] = _measure(entry, settings)
         path.write_text(json.dumps(results, indent=1))
+    results["setup"] = _setup(settings)  # with the best peak seen
+    path.write_text(json.dumps(results, indent=1))
     return results
 
 

@@ -28,8 +28,11 @@ def training() -> Iterator[Entry]:
 
 
 def _build(name: str, settings: Settings) -> tuple[Any, list[torch.Tensor]]:
+    import transformers
+
     from benchmarks import models
 
+    transformers.logging.disable_progress_bar()
     model: Any
     model, inputs = models.MODELS[name](settings.scale < 1)
     return model.to(settings.device), [tensor.to(settings.device) for tensor in inputs]

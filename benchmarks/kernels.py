@@ -34,7 +34,7 @@ def _workload(workload: Workload, settings: Settings) -> Record:
     searches = _faiss(workload.name, inputs) if settings.device == "cpu" else {}
     record = contest(calls, settings, yardsticks=searches | readers)
     reading = min(min(record["samples"][name]) for name in readers)
-    computing = flops / roofline.peak_flops(settings.device)
+    computing = flops / roofline.peak_flops(settings.device) if flops else 0.0
     return record | {
         "group": workload.group,
         "bytes": moved,

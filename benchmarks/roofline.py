@@ -1,10 +1,9 @@
 """The machine's limits, measured in the same run as the kernels."""
 
 import ctypes
-import os
-import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from accel_backend.runtime.cpu import compiler
 from benchmarks.contest import tensors
 from benchmarks.timing import Call, interleaved, waiter
 
@@ -38,6 +38,7 @@ long multiply_adds(long steps) {
     return 2 * steps * CHAINS * LANES;
 }
 """
+_peaks: dict[str, float] = {}
 
 
 def least_work(call: Call, inputs: list[torch.Tensor]) -> tuple[int, int]:
@@ -54,24 +55,28 @@ def readers(count: int, device: str) -> dict[str, Call]:
     return {"read by sum": memory.sum, "read by dot": lambda: first @ second}
 
 
-@cache
 def peak_flops(device: str) -> float:
-    """In float32, a second: on the CPU from a loop of multiply-adds, elsewhere from a product."""
-    if device != "cpu":
-        square = torch.randn(8192, 8192, device=device)
-        best = interleaved({"mm": lambda: square @ square}, waiter(device))["mm"].best
-        return 2 * len(square) ** 3 / best
+    """In float32, a second. Noise only ever lowers it, so this is the best seen in the run."""
+    work = _multiply_adds() if device == "cpu" else _product(device)
+    best = interleaved({"work": work}, waiter(device))["work"].best
+    _peaks[device] = max(_peaks.get(device, 0.0), work() / best)
+    return _peaks[device]
+
+
+def _product(device: str) -> Callable[[], int]:
+    square = torch.randn(8192, 8192, device=device)
+    return lambda: 2 * len(square) * (square @ square).numel()
+
+
+@cache
+def _multiply_adds() -> Callable[[], int]:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "peak.so")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-x", "c", "-"]
-        command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, "-o", str(library)]
+        command = [*compiler.command(), *flags, "-o", str(library)]
         subprocess.run(command, input=MULTIPLY_ADDS, text=True, check=True)
         loop = ctypes.CDLL(str(library)).multiply_adds
     loop.argtypes, loop.restype = [ctypes.c_long], ctypes.c_long
-    steps = [1 << 24] * torch.get_num_threads()
-    with ThreadPoolExecutor(len(steps)) as threads:
-
-        def on_every_core() -> int:
-            return sum(threads.map(loop, steps))
-
-        return on_every_core() / interleaved({"loop": on_every_core})["loop"].best
+    steps = [1 << 23] * torch.get_num_threads()
+    threads = ThreadPoolExecutor(len(steps))
+    return lambda: sum(threads.map(loop, steps))
