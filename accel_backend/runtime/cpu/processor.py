@@ -40,14 +40,15 @@ def host_machine(instructions: InstructionSet) -> Machine:
         instructions.registers,
         torch.get_num_threads(),
         _cache_bytes(),
+        instructions is AVX512 and "avx512_bf16" in _features(),
         _library_types(instructions),
     )
 
 
 def _library_types(instructions: InstructionSet) -> frozenset[torch.dtype]:
-    """torch's BLAS is tuned for Intel's processors, and oneDNN uses half-precision instructions."""
+    """torch's BLAS is tuned for Intel's processors, and oneDNN has their matrix units."""
     features = _features()
-    types = {torch.bfloat16} if features & {"avx512_bf16", "amx_bf16", "bf16"} else set()
+    types = {torch.bfloat16} if features & {"amx_bf16", "bf16"} else set()
     types |= {torch.float16} if features & {"avx512_fp16", "amx_fp16"} else set()
     if instructions not in (AVX2, AVX512) or "GenuineIntel" in features:
         types |= {torch.float32, torch.float64}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowering.ir import SUM, Axes, Axis, Index, Reduce, Stage, TopK, without
+from lowering.ir import SUM, Axis, Index, Reduce, Stage, TopK
 from lowering.ir.dtypes import NAMES
 from lowering.sizes import Size
 from lowering.targets.cpu.code import c_size, literal
@@ -173,8 +173,3 @@ class Pool(Selection):
         if self.lane and not self.folds:
             results += f", {c_size(self.values.index.stride(self.lane))}, {nest.count}"
         nest.code(f"{self.type}_finish(&{state}, {results});")
-
-
-def ending_with(axes: Axes, *last: Axis | None) -> Axes:
-    present = [axis for axis in last if axis in axes]
-    return (*without(axes, present), *present)

@@ -10,11 +10,11 @@ import torch
 from lowering.ir import Axes, Axis, Gather, Index, Load, Stage, Value, walk, without
 from lowering.schedules import Tiling, Vector
 from lowering.sizes import Size, contiguous_strides, floor_div, product, round_up
-from lowering.targets.cpu.accumulators import Accumulator, ending_with
+from lowering.targets.cpu.accumulators import Accumulator
 from lowering.targets.cpu.code import Code, c_size, element_name, lane_type
 from lowering.targets.cpu.expressions import Expressions, gathered, needed, plain, unrounded
 from lowering.targets.cpu.narrowing import narrow_values
-from lowering.targets.cpu.nests import Nest
+from lowering.targets.cpu.nests import Nest, ending_with
 from lowering.targets.cpu.places import Place, Scratch, Tile, memory_places
 from lowering.targets.cpu.prefetching import lookahead
 from lowering.targets.cpu.schedule import CpuSchedule
@@ -124,15 +124,28 @@ class Loops:
             for accumulator in states.arrays:
                 accumulator.finish(nest, states.slot(accumulator, nest))
 
-    def keep(self, stem: str, value: Value, tile: Tile, layout: Axes, dense: bool = False) -> Place:
+    def keep(
+        self,
+        stem: str,
+        value: Value,
+        tile: Tile,
+        layout: Axes,
+        dense: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Place:
         """Computes a tile of the value into scratch memory."""
-        place = self.scratch.array(stem, self.held_as(value), tile, layout, dense)
+        place = self.scratch.array(stem, dtype or self.held_as(value), tile, layout, dense)
         self.fill(place, value, tile, layout)
         return place
 
     def fill(self, place: Place, value: Value, tile: Tile, layout: Axes) -> None:
         source = self.places.get(plain(value))
-        if source and place.padded and self._can_turn(source, tile, place.padded):
+        if (
+            source
+            and place.padded
+            and place.dtype == lane_type(source.dtype)
+            and self._can_turn(source, tile, place.padded)
+        ):
             self._transpose(place, source, tile)
             return
         self.find_gathers([value], tile)

@@ -11,5 +11,6 @@ class Machine:
     registers: int  # vector registers
     threads: int
     cache_bytes: int = 512 << 10  # of each core's second level
+    multiplies_pairs: bool = False  # of bfloat16, in one instruction
     # Types whose large products torch's own library does faster on this processor.
     library_types: frozenset[torch.dtype] = frozenset()

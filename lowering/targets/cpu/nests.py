@@ -75,3 +75,8 @@ def product_is_read_once(kernel: Kernel, nests: list[list[Nest]]) -> bool:
     if any(isinstance(value, Gather) and value.value is kernel.dot for value in kernel.values):
         return False
     return sum(any(nest.reads_product for nest in phase) for phase in nests) == 1
+
+
+def ending_with(axes: Axes, *last: Axis | None) -> Axes:
+    present = [axis for axis in last if axis in axes]
+    return (*without(axes, present), *present)

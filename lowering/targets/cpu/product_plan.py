@@ -5,26 +5,37 @@ other is read where it lies if it can be. So a layer's weights are never packed 
 the cheaper side to pack, and no copy outlives a call.
 """
 
+import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 from itertools import product as pairings
 
+import torch
+
 from lowering.ir import Axes, Axis, Dot, Kernel, Load, Value, without
+from lowering.ir.dtypes import arithmetic_type
 from lowering.refusal import Refusal
 from lowering.schedules import Tiling
-from lowering.sizes import Sizes, is_static
+from lowering.sizes import Sizes, exact_quotient, is_static
 from lowering.targets.cpu.costs import TRANSPOSITION, Costs, Method
 from lowering.targets.cpu.expressions import needed
 from lowering.targets.cpu.grouping import picker
 from lowering.targets.cpu.machine import Machine
-from lowering.targets.cpu.nests import Nest, is_part, product_is_read_once
+from lowering.targets.cpu.nests import Nest, ending_with, is_part, product_is_read_once
 from lowering.targets.cpu.places import memory_places
 
 THIN = 16  # the most rows with which copying the other factor would be most of the work
 THIN_DEPTH = 16
 COPY = 8  # cycles per vector that comes from memory
+
+
+class Form(enum.Enum):
+    PLAIN = enum.auto()
+    PAIRED = enum.auto()  # bfloat16, two steps of the depth at a time
+    ALONG_DEPTH = enum.auto()  # few columns, so the lanes run along the depth instead
+    FEW_ROWS = enum.auto()  # the panel is the large factor, and passes through in shallow tiles
 
 
 @dataclass(frozen=True)
@@ -39,8 +50,21 @@ class ProductPlan:
     tile_columns: int | None = None
     tile_depth: int | None = None
     keeps_panel: bool = True  # whole in depth, for the next tile
-    is_thin: bool = False
+    form: Form = Form.PLAIN
     picker: Value | None = None  # picks the scalars' matrix for each column of a grouped product
+
+    @property
+    def stored_type(self) -> torch.dtype:
+        """In which the scalars are read."""
+        widens = self.form in (Form.PAIRED, Form.ALONG_DEPTH)
+        return self.scalars.dtype if widens else arithmetic_type(self.scalars.dtype)
+
+    def sums_layout(self, dot: Dot) -> Axes:
+        last = (self.rows, self.columns)
+        return ending_with(dot.axes, *(last[::-1] if self.form is Form.ALONG_DEPTH else last))
+
+    def reads_scalars_in_place(self, dot: Dot) -> bool:
+        return self.scalars.dtype == self.stored_type and lies_along(self.scalars, dot, dot.over[0])
 
     def tile(self, axis: Axis) -> int | None:
         return {self.rows: self.tile_rows, self.columns: self.tile_columns}.get(axis, 1)
@@ -53,13 +77,13 @@ def stream_order(plan: ProductPlan, axes: Axes, nests: list[Nest]) -> list[Tilin
     return [Tiling(axis, size) for axis in ordered if axis in axes and (size := plan.tile(axis))]
 
 
-def is_read_in_place(operand: Value, dot: Dot, axis: Axis) -> bool:
+def lies_along(operand: Value, dot: Dot, axis: Axis) -> bool:
     """Whether the product can use the user's tensor as it is, stepping along `axis`."""
     if not isinstance(operand, Load) or len(dot.over) != 1:
         return False
     if not operand.index.lookups.keys() <= {picker(dot)}:
         return False
-    return operand.dtype == dot.dtype and operand.index.stride(axis) == 1
+    return operand.index.stride(axis) == 1
 
 
 class ProductPlanner:
@@ -94,14 +118,16 @@ class ProductPlanner:
 
     def _tiled(self, plan: ProductPlan) -> ProductPlan:
         rows, columns = (self._costs.estimate(axis.size) for axis in (plan.rows, plan.columns))
-        is_thin = self._unit_axes(plan.panel) == {plan.columns} and not plan.is_resident
-        is_thin = is_thin and not plan.picker and self._depth * columns > self._cache // 4
-        is_thin = is_thin and self._sizes.at_most(plan.rows.size, THIN)
+        plan = replace(plan, form=self._form(plan))
+        is_thin = plan.form is Form.FEW_ROWS
         block = self._block(rows, columns)
+        if plan.form is Form.ALONG_DEPTH:
+            width = 2 if plan.columns.size == 2 or self._lanes < 16 else 4
+            block = self._lanes // width, width
         strip, depth = block[1] * self._lanes, self._depth
-        keeps_panel = not is_thin and depth * strip <= 4 * self._cache
+        keeps_panel = not is_thin and depth * min(strip, columns) <= 4 * self._cache
         widest = min(max(self._cache // 2 // depth, strip), 256)
-        if not keeps_panel or not is_read_in_place(plan.scalars, self._dot, self._dot.over[0]):
+        if not keeps_panel or not plan.reads_scalars_in_place(self._dot):
             # Each tile copies its own part of a factor, so wide tiles copy less.
             widest = min(max(4 * self._cache // depth, strip), 512) if keeps_panel else 256
         if plan.picker:  # each edge of a tile cuts a run in two, and both halves read the matrix
@@ -124,11 +150,34 @@ class ProductPlanner:
             tile_rows=self._share(plan, plan.rows, tallest, step),
             tile_columns=self._share(plan, plan.columns, widest, strip),
             keeps_panel=keeps_panel,
-            is_thin=is_thin,
         )
-        if len(self._dot.over) > 1 or plan.picker or depth <= deepest * 3 // 2:
+        is_whole = len(self._dot.over) > 1 or plan.picker or plan.form is Form.ALONG_DEPTH
+        if is_whole or depth <= deepest * 3 // 2:
             return tiled
         return replace(tiled, tile_depth=-(-depth // -(-depth // deepest) // 16) * 16)
+
+    def _form(self, plan: ProductPlan) -> Form:
+        dot, sizes = self._dot, self._sizes
+        rows, columns = (self._costs.estimate(axis.size) for axis in (plan.rows, plan.columns))
+        if (
+            dot.dtype == torch.float32
+            and lies_along(plan.scalars, dot, dot.over[0])
+            and not plan.picker
+            and self._lanes * 2 <= self._depth <= self._cache // 2
+            and self._depth * rows > self._cache // 4
+            and sizes.at_most(plan.columns.size, self._lanes // 2)
+        ):
+            return Form.ALONG_DEPTH
+        if (
+            self._unit_axes(plan.panel) == {plan.columns}
+            and not (plan.is_resident or plan.picker)
+            and self._depth * columns > self._cache // 4
+            and sizes.at_most(plan.rows.size, THIN)
+        ):
+            return Form.FEW_ROWS
+        is_even = len(dot.over) == 1 and exact_quotient(dot.over[0].length, 2) is not None
+        is_paired = self._machine.multiplies_pairs and dot.left.dtype == torch.bfloat16
+        return Form.PAIRED if is_paired and is_even else Form.PLAIN
 
     def _block(self, rows: int, columns: int) -> tuple[int, int]:
         vectors = -(-columns // self._lanes)
@@ -175,7 +224,9 @@ class ProductPlanner:
         vectors = costs.volume(dot.axes) / columns * -(-columns // self._lanes)
         rows = plan.tile_rows or costs.estimate(plan.rows.size)
         slowdown = 1 + (rows % plan.block[0] % 4 + 2) / rows + (0.3 if plan.block[1] == 1 else 0)
-        cycles = vectors * self._depth * slowdown / 2
+        cycles = vectors * self._depth * slowdown / (4 if plan.form is Form.PAIRED else 2)
+        if plan.form is Form.ALONG_DEPTH:
+            cycles = costs.volume(dot.axes) * (0.6 * self._depth / self._lanes + 1)
         rows_only = without(dot.axes, plan.panel.axes)
         is_whole = all(
             (plan.tile(axis) or axis.size) == axis.size or plan.is_resident
@@ -189,7 +240,7 @@ class ProductPlanner:
         if plan.is_resident and self._depth * self._per_row() > self._cache:
             cycles += 4 * self._tiles(plan, rows_only) * costs.volume(plan.panel.axes) / self._lanes
         readings = self._tiles(plan, without(dot.axes, plan.scalars.axes))
-        if is_read_in_place(plan.scalars, dot, dot.over[0]):
+        if plan.reads_scalars_in_place(dot):
             cycles += readings * costs.volume(plan.scalars.axes) / self._lanes
         else:
             cycles += readings * self._copying(plan.scalars, None)
@@ -215,7 +266,7 @@ class ProductPlanner:
         """What it costs a nest that the sums come with the panel's columns side by side."""
         units = set().union(*(self._unit_axes(store.value) for store in nest.stores))
         units |= {a for store in nest.stores for a, s in store.index.strides.items() if s == 1}
-        cycles = vectors * TRANSPOSITION if units - {plan.columns} else 0.0
+        cycles = vectors * TRANSPOSITION if units - {plan.sums_layout(self._dot)[-1]} else 0.0
         if nest.over and not {plan.rows, plan.columns} & set(nest.over):
             cycles += 3 * vectors  # each sum goes to an accumulator in memory
         if nest.topk and nest.topk.k != 1:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from lowering.ir import Axes, Dot, Index, without
 from lowering.schedules import Tiling
 from lowering.sizes import contiguous_strides, exact_quotient, product
-from lowering.targets.cpu.accumulators import ending_with
 from lowering.targets.cpu.code import c_size
 from lowering.targets.cpu.loops import Loops
+from lowering.targets.cpu.nests import ending_with
 from lowering.targets.cpu.places import Place, Tile
-from lowering.targets.cpu.product_plan import ProductPlan, is_read_in_place
+from lowering.targets.cpu.product_plan import Form, ProductPlan, lies_along
 
 
 def write_product(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:
     """Returns the place of the sums."""
-    layout = ending_with(dot.axes, plan.rows, plan.columns)
+    layout = plan.sums_layout(dot)
     # A run ends within a vector, and the next run writes over the rest.
     sums = loops.scratch.array("sums", dot.dtype, tile, layout, spare=bool(plan.picker))
     panel = _kept_panel(loops, dot, plan, tile) if plan.keeps_panel else None
@@ -28,7 +28,7 @@ def write_product(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Plac
             with loops.each(run, layout[:-2], roots=list(scalars.index.lookups)) as nest:
                 fields = {
                     "sums": nest.address(sums),
-                    "sums_stride": c_size(sums.index.stride(plan.rows)),
+                    "sums_stride": c_size(sums.index.stride(layout[-2])),
                     "scalars": nest.address(scalars),
                     "row_stride": c_size(scalars.index.stride(plan.rows)),
                     "depth_stride": c_size(scalars.index.stride(dot.over[-1])),
@@ -37,6 +37,9 @@ def write_product(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Plac
                     "depth": c_size(product(map(part.valid, dot.over))),
                     **({"resumes": f"{resumes} > 0"} if resumes != 0 else {}),
                 }
+                if plan.form is Form.ALONG_DEPTH:
+                    fields["panel_stride"] = c_size(panel.index.stride(plan.columns))
+                    del fields["depth_stride"]
                 shape = ", ".join(map(str, (c_size(run.valid(plan.rows)), columns, *plan.block)))
                 with loops.code.block("multiply((product)", f"}}, {shape});"):
                     for name, text in fields.items():
@@ -63,34 +66,54 @@ def _runs(loops: Loops, plan: ProductPlan, tile: Tile) -> Iterator[tuple[Tile, s
 
 
 def _panel_layout(dot: Dot, plan: ProductPlan) -> Axes:
-    return ending_with(plan.panel.axes, *dot.over, plan.columns)
+    last = (*dot.over, plan.columns)
+    return ending_with(plan.panel.axes, *(last[::-1] if plan.form is Form.ALONG_DEPTH else last))
+
+
+def _fill_panel(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile, panel: Place) -> None:
+    layout = _panel_layout(dot, plan)
+    loops.fill(panel, plan.panel, tile, layout)
+    if plan.form is Form.PAIRED:
+        shape = [panel.index.stride(layout[-2]), *map(tile.valid, layout[-2:])]
+        with loops.each(tile, layout[:-2]) as nest:
+            loops.code(f"pair_rows({nest.address(panel)}, {', '.join(map(c_size, shape))});")
 
 
 def _kept_panel(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:
     """Made again only when the tile has moved along one of the panel's axes."""
-    layout = _panel_layout(dot, plan)
-    panel = loops.scratch.array("panel", dot.dtype, tile, layout)
+    panel = loops.scratch.array("panel", dot.dtype, tile, _panel_layout(dot, plan))
     cut = without(plan.panel.axes, dot.over)
     corner = tile.indexing.access(
         Index.offset(map(Index.of, cut), contiguous_strides(a.size for a in cut))
     )
     with loops.code.block(f"if (packed != {c_size(corner.offset)})"), loops.tiled(tile, []):
         loops.code(f"packed = {c_size(corner.offset)};")
-        loops.fill(panel, plan.panel, tile, layout)
+        _fill_panel(loops, dot, plan, tile, panel)
     return panel
 
 
 def _passing_panel(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:
     is_whole_vectors = exact_quotient(plan.columns.length, loops.costs.lanes) is not None
-    if plan.is_thin and is_whole_vectors and is_read_in_place(plan.panel, dot, plan.columns):
+    is_ready = plan.panel.dtype == dot.dtype and lies_along(plan.panel, dot, plan.columns)
+    if plan.form is Form.FEW_ROWS and is_whole_vectors and is_ready:
         return loops.places[plan.panel]
-    return loops.keep("panel", plan.panel, tile, _panel_layout(dot, plan))
+    panel = loops.scratch.array("panel", dot.dtype, tile, _panel_layout(dot, plan))
+    _fill_panel(loops, dot, plan, tile, panel)
+    return panel
 
 
 def _scalars(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:
-    if is_read_in_place(plan.scalars, dot, dot.over[0]):
+    if plan.reads_scalars_in_place(dot):
         return loops.places[plan.scalars]
     lane = loops.best_lane(plan.scalars, tile, plan.scalars.axes)
-    last = (*dot.over, plan.rows) if lane is plan.rows else (plan.rows, *dot.over)
-    is_flat = len(dot.over) > 1 and lane is not plan.rows
-    return loops.keep("scalars", plan.scalars, tile, ending_with(plan.scalars.axes, *last), is_flat)
+    is_across = lane is plan.rows and plan.form is not Form.PAIRED
+    last = (*dot.over, plan.rows) if is_across else (plan.rows, *dot.over)
+    is_flat = len(dot.over) > 1 and not is_across
+    return loops.keep(
+        "scalars",
+        plan.scalars,
+        tile,
+        ending_with(plan.scalars.axes, *last),
+        is_flat,
+        plan.stored_type,
+    )

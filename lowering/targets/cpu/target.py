@@ -58,6 +58,7 @@ class CpuTarget(Target):
     def emit(self, schedule: Schedule, name: str) -> str:
         assert isinstance(schedule, CpuSchedule)
         kernel, code = schedule.kernel, Code(depth=2)
+        plan = schedule.product
         tasks = _locate_task(schedule, code)
         task = Task(schedule, code)
         task.write()
@@ -76,7 +77,8 @@ class CpuTarget(Target):
             parameters=[*buffers, *(f"i64 {symbol}" for symbol in kernel.symbols)],
             arguments=[*kernel.buffer_names.values(), *map(str, kernel.symbols)],
             arrays=task.loops.scratch.arrays,
-            keeps_panel=schedule.product and schedule.product.keeps_panel,
+            plan=plan,
+            stored=NAMES[plan.stored_type] if plan else None,
             body=code.lines,
             tasks=c_size(tasks),
             work=c_size(_work(schedule)),

@@ -14,14 +14,13 @@ from lowering.targets.cpu.accumulators import (
     Order,
     Pool,
     Reduction,
-    ending_with,
     pool_size,
 )
 from lowering.targets.cpu.code import Code, c_size
 from lowering.targets.cpu.costs import Method, is_costly
 from lowering.targets.cpu.expressions import needed, plain
 from lowering.targets.cpu.loops import Loops, States
-from lowering.targets.cpu.nests import Nest
+from lowering.targets.cpu.nests import Nest, ending_with
 from lowering.targets.cpu.places import Place, Tile
 from lowering.targets.cpu.product_plan import ProductPlan
 from lowering.targets.cpu.products import write_product
@@ -87,7 +86,7 @@ class Task:
         loops, dot = self.loops, self._schedule.kernel.dot
         assert dot
         tile = self._tile.within(self._schedule.streaming)
-        layout = ending_with(dot.axes, plan.rows, plan.columns)
+        layout = plan.sums_layout(dot)
         sums = Place(
             "", dot.dtype, tile.relative(layout, contiguous_strides(map(tile.extent, layout)))
         )

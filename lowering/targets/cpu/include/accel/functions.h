@@ -124,27 +124,30 @@ INLINE vf32 log_f32(vf32 x) {
         f32, f, -0.0763442963f, 0.127615497f, -0.131601945f, 0.142017618f, -0.166233569f,
         0.200012267f, -0.250008225f, 0.333333313f, -0.5f);
     vf32 y = fma_f32(n, splat_f32(0.693147181f), fma_f32(f * f, tail, f));
-    y = where_f32(x < infinity, y, x);
-    return where_f32(x < 0, splat_f32(__builtin_nanf("")), where_f32(x == 0, splat_f32(-infinity), y));
+    y = where_f32(x == 0, splat_f32(-infinity), where_f32(x < infinity, y, x));
+    return where_f32(x < 0, splat_f32(__builtin_nanf("")), y);
+}
+
+// tanh and erf are quotients of polynomials, up to where they round to 1.
+INLINE vf32 saturated(vf32 x, f32 limit, vf32 quotient) {
+    return where_f32(abs_f32(x) >= limit, copysign_f32(splat_f32(1), x), clamp_f32(quotient, -1, 1));
 }
 
 INLINE vf32 tanh_f32(vf32 x) {
-    vf32 a = abs_f32(x), s = x * x;
-    vf32 tail = polynomial(
-        f32, s, -0.00571703678f, 0.0206505787f, -0.0537434965f, 0.133314908f, -0.333332837f);
-    vf32 far = 1 - 2 / (exp_f32(a + a) + 1);
-    return copysign_f32(where_f32(a < 0.625f, fma_f32(a * s, tail, a), far), x);
+    vf32 s = x * x;
+    vf32 p = polynomial(f32, s, 1.33547244e-08f, 2.06091318e-05f, 0.00349559146f, 0.133810282f, 1);
+    vf32 q = polynomial(f32, s, 7.77658556e-07f, 0.000328563998f, 0.0258769952f, 0.467143446f, 1);
+    return saturated(x, 9, x * p / q);
 }
 
 INLINE vf32 erf_f32(vf32 x) {
-    vf32 a = smaller_f32(splat_f32(4), abs_f32(x));
-    vf32 near = polynomial(
-        f32, a * a, 7.8891193e-05f, -0.000802084105f, 0.00518953521f, -0.0268544443f, 0.112836003f,
-        -0.37612626f, 0.128379166f);
-    vf32 log_erfc = polynomial(
-        f32, a, 0.0001855749f, -0.00293961563f, 0.0218053516f, -0.103037432f, -0.638225615f,
-        -1.12704003f, -0.000353708921f);
-    return copysign_f32(where_f32(a < 1, fma_f32(a, near, a), 1 - exp_f32(log_erfc)), x);
+    vf32 s = x * x;
+    vf32 p = polynomial(
+        f32, s, 2.05008928e-06f, 0.000284883223f, 0.00376562751f, 0.0527487583f, 0.19040668f,
+        1.12837911f);
+    vf32 q = polynomial(
+        f32, s, 3.80917591e-05f, 0.00116253854f, 0.0149692371f, 0.114109203f, 0.502076268f, 1);
+    return saturated(x, 3.92f, x * p / q);
 }
 
 // sin(x + pi * turn), for a turn of 0 or 1/2. The argument is reduced in double precision.

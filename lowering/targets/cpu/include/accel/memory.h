@@ -154,8 +154,11 @@ DEFINE_MEMORY(flag, flag, vu8, vbool, widen_flag, narrow_flag)
         for (i64 row = 0; row < rows; row += LANES)                                               \
             FOR_LANES(column, columns, {                                                          \
                 v##T a[LANES], b[LANES];                                                          \
-                UNROLLED for (int i = 0; i < LANES; i++)                                          \
-                    a[i] = load(from + least(row + i, rows - 1) * from_stride + column, n);       \
+                UNROLLED for (int i = 0; i < LANES; i++) {                                        \
+                    const STORED *line = from + least(row + i, rows - 1) * from_stride + column;  \
+                    __builtin_prefetch(line + LANES * from_stride, 0, 2);                         \
+                    a[i] = load(line, n);                                                         \
+                }                                                                                 \
                 UNROLLED for (int round = 1; round < LANES; round *= 2) {                         \
                     UNROLLED for (int i = 0; i < LANES / 2; i++) {                                \
                         b[2 * i] = shuffle(a[i], a[i + LANES / 2], ZIPPED, 0);                    \

@@ -1,5 +1,5 @@
 // A tile of a matrix product, on FACTOR elements. One factor is a panel whose columns fill the
-// lanes; the other is read an element at a time, wherever it lies.
+// lanes; the other has STORED elements, which are read one at a time, wherever they lie.
 //
 // Every sum runs through the depth in order, so its value does not depend on the tiling.
 #pragma once
@@ -7,12 +7,35 @@
 
 #define F(name) PASTE(name##_, FACTOR)
 #define FACTORS PASTE(v, FACTOR)
-#define LINE (64 / (i64)sizeof(FACTOR))
+#define LINE (64 / (i64)sizeof(STORED))
+
+#ifdef PAIRED
+// One instruction multiplies two bfloat16 steps of the depth, which share a lane.
+#define STEP 2
+INLINE vf32 scalar_at(const bf16 *from) { return (vf32)repeat_i32((const i32 *)from); }
+INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+
+// Moves each odd row of a panel of bfloat16 values into the empty halves of the row before.
+static void pair_rows(f32 *panel, i64 stride, i64 depth, i64 columns) {
+    for (f32 *row = panel; row < panel + depth * stride; row += 2 * stride)
+        for (i64 i = 0; i < columns; i += LANES) {
+            vu32 even = (vu32)load_f32(row + i, LANES), odd = (vu32)load_f32(row + stride + i, LANES);
+            store_f32(row + i, (vf32)(even >> 16 | odd & 0xffff0000), LANES);
+        }
+}
+#else
+#define STEP 1
+#define scalar_at PASTE(repeat_, FACTOR)
+#define multiply_add PASTE(fma_, FACTOR)
+#endif
 
 typedef struct {
     FACTOR *sums;
     i64 sums_stride;
-    const FACTOR *scalars;
+    const STORED *scalars;
     i64 row_stride, depth_stride;
     const FACTOR *panel;
     i64 panel_stride;
@@ -23,7 +46,8 @@ typedef struct {
 // The sums of `rows` rows and `vectors` vectors of columns, all held in registers.
 INLINE void multiply_block(const product p, i64 row, i64 column, const int rows, const int vectors) {
     FACTOR *sums = p.sums + row * p.sums_stride + column;
-    const FACTOR *scalars = p.scalars + row * p.row_stride, *panel = p.panel + column;
+    const STORED *scalars = p.scalars + row * p.row_stride;
+    const FACTOR *panel = p.panel + column;
     FACTORS held[16][4], columns[4];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++)
@@ -33,14 +57,14 @@ INLINE void multiply_block(const product p, i64 row, i64 column, const int rows,
         if (p.depth_stride == 1)
             UNROLLED for (int i = 0; i < rows; i++)
                 __builtin_prefetch(scalars + (rows + i) * p.row_stride);
-        _Pragma("GCC unroll 1") for (i64 left = least(LINE, p.depth - line); left; left--) {
+        _Pragma("GCC unroll 1") for (i64 left = least(LINE, p.depth - line); left; left -= STEP) {
             UNROLLED for (int j = 0; j < vectors; j++) columns[j] = F(load)(panel + j * LANES, LANES);
             UNROLLED for (int i = 0; i < rows; i++) {
-                const FACTORS scalar = F(repeat)(scalars + i * p.row_stride);
+                const FACTORS scalar = scalar_at(scalars + i * p.row_stride);
                 UNROLLED for (int j = 0; j < vectors; j++)
-                    held[i][j] = F(fma)(scalar, columns[j], held[i][j]);
+                    held[i][j] = multiply_add(scalar, columns[j], held[i][j]);
             }
-            scalars += p.depth_stride, panel += p.panel_stride;
+            scalars += STEP * p.depth_stride, panel += STEP * p.panel_stride;
         }
     }
     UNROLLED for (int i = 0; i < rows; i++)

@@ -59,7 +59,7 @@ INLINE O(best) O(best_start)(void) { return (O(best)){K(splat)(SIGN), {0}}; }
 
 INLINE void O(best_add)(O(best) *best, VALUES v, vi32 positions, int n) {
     KEYS key = K(where)(first_lanes(n), O(keys)(v), K(splat)(SIGN));
-    best->tag = K(blend)(key > best->key, O(tags)(v, convert(positions, KEYS)), best->tag);
+    best->tag = K(pick)(key, best->key, O(tags)(v, convert(positions, KEYS)), best->tag);
     best->key = K(larger)(key, best->key);
 }
 
@@ -81,13 +81,13 @@ INLINE void O(insert)(O(best) *ranks, const int k, VALUES v, i64 position) {
     O(best) displaced = {key, tag};
     UNROLLED for (int i = 0; i < k; i++) {
         const O(best) old = ranks[i];
-        KEYS wins = key > old.key;
+        KEYS claim = key;
 #ifndef NAN_FIRST
-        wins |= -(position <= i);  // an integer may be as low as the key of an empty rank
+        if (position <= i) claim = K(splat)(~SIGN);  // an integer may be as low as an empty rank
 #endif
         ranks[i].key = K(larger)(displaced.key, old.key);
-        ranks[i].tag = K(blend)(wins, displaced.tag, old.tag);
-        displaced = (O(best)){K(smaller)(key, old.key), K(blend)(wins, old.tag, tag)};
+        ranks[i].tag = K(pick)(claim, old.key, displaced.tag, old.tag);
+        displaced = (O(best)){K(smaller)(key, old.key), K(pick)(claim, old.key, old.tag, tag)};
     }
 }
 
@@ -203,13 +203,17 @@ INLINE void O(pools_finish)(O(pools) *all, ELEMENT *values, i32 *positions, i64 
 
 INLINE ELEMENT O(first_bar)(const ELEMENT *row, i64 length, i64 k, KEY *bests) {
     const i64 groups = (2 * k + LANES - 1) / LANES * LANES, rounds = length / groups;
-    for (i64 group = 0; group < groups; group += LANES) {
-        VALUES best = E(splat)(WORST_VALUE);
-        for (i64 round = 0; round < rounds; round++) {
-            VALUES v = E(load)(row + group * rounds + round * LANES, LANES);
-            best = LARGEST ? E(larger)(v, best) : E(smaller)(v, best);
+    // The groups interleave, so that each has its share of a sorted row's best.
+    for (i64 first = 0; first < rounds; first += 16) {
+        const i64 end = least(first + 16, rounds);
+        for (i64 group = 0; group < groups; group += LANES) {
+            VALUES best = first ? (VALUES)K(load)(bests + group, LANES) : E(splat)(WORST_VALUE);
+            for (i64 round = first; round < end; round++) {
+                VALUES v = E(load)(row + round * groups + group, LANES);
+                best = LARGEST ? E(larger)(v, best) : E(smaller)(v, best);
+            }
+            K(store)(bests + group, end == rounds ? O(keys)(best) : (KEYS)best, LANES);
         }
-        K(store)(bests + group, O(keys)(best), LANES);
     }
     return O(bar)(K(splat)(K(find_floor)(bests, groups, k, k + k / 8 + 1)))[0];
 }

@@ -146,8 +146,41 @@ INSTRUCTION(smaller, i32, "vpminsd")
 DEFINE_ORDER(f32)
 DEFINE_ORDER(i32)
 #endif
+#if AVX512 && LANES == 8
+INSTRUCTION(larger, f64, "vmaxpd")
+INSTRUCTION(smaller, f64, "vminpd")
+INSTRUCTION(larger, i64, "vpmaxsq")
+INSTRUCTION(smaller, i64, "vpminsq")
+#else
 DEFINE_ORDER(f64)
 DEFINE_ORDER(i64)
+#endif
+
+// a > b ? x : y. The compiler would take three instructions for each choice.
+#define DEFINE_PICK(T)                                                                            \
+    INLINE v##T pick_##T(v##T a, v##T b, v##T x, v##T y) { return blend_##T(a > b, x, y); }
+#define DEFINE_MASKED_PICK(T, suffix)                                                             \
+    INLINE v##T pick_##T(v##T a, v##T b, v##T x, v##T y) {                                        \
+        uint16_t mask;                                                                            \
+        __asm__("vpcmpgt" suffix " %2, %1, %0" : "=Yk"(mask) : "v"(a), "v"(b));                   \
+        __asm__("vpblendm" suffix " %2, %1, %0%{%3%}" : "=v"(y) : "v"(y), "v"(x), "Yk"(mask));    \
+        return y;                                                                                 \
+    }
+#if AVX512
+DEFINE_MASKED_PICK(i32, "d")
+#elif AVX
+INLINE vi32 pick_i32(vi32 a, vi32 b, vi32 x, vi32 y) {
+    __asm__("vblendvps %3, %2, %1, %0" : "=x"(y) : "x"(y), "x"(x), "x"(a > b));
+    return y;
+}
+#else
+DEFINE_PICK(i32)
+#endif
+#if AVX512 && LANES == 8
+DEFINE_MASKED_PICK(i64, "q")
+#else
+DEFINE_PICK(i64)
+#endif
 
 // a * b + c, rounded once where the processor can.
 INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) {
