@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from accel_backend.plan import Launch, Plan
 from accel_backend.runtime import Launcher
+from accel_backend.torch_compat import aten
 from lowering.ir import Buffer
 from lowering.sizes import Size, as_python
 
@@ -37,6 +38,18 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct)
 
 
+def ordered_topk(
+    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Sequence[torch.Tensor]:
+    """A topk that is left to eager keeps the order that kernels promise, which eager's does not."""
+    if x.ndim == 0 or x.dtype == torch.bool or x.is_complex() or not 0 < k <= x.shape[dim]:
+        return torch.topk(x, k, dim, largest, sorted)  # nothing to order, or eager's error
+    in_order = x.sort(dim=dim, descending=largest, stable=True)
+    return [
+        each.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format) for each in in_order
+    ]
+
+
 class _Host:
     def __init__(self, plan: Plan, trusts_inputs: bool) -> None:
         self.plan = plan
@@ -60,6 +73,8 @@ class _Host:
         elif node.op != "placeholder":
             self.values[node] = self.graph.node_copy(node, self.values.__getitem__)
             self.values[node].meta = {}
+            if node.target is aten.topk.default:
+                self.values[node].target = ordered_topk
 
     def launch(self, launch: Launch, launcher: Launcher) -> None:
         kernel = launch.program.kernel

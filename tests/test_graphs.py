@@ -46,6 +46,11 @@ def test_a_sort_stays_whole_if_eager_reads_it(monkeypatch):
     assert compiled.plan.launches
 
 
+def test_a_topk_in_eager_breaks_ties_as_kernels_do():
+    x = torch.randint(3, (17, 170)).to(torch.float32).view(17, 170, *[1] * MOST_DIMENSIONS)
+    check(lambda x: x.topk(8, 1), (x,), target="ir", exact=True, eager=None)
+
+
 def test_unused_results_are_not_stored():
     (launch,) = run_directly(lambda x: [x.topk(3).indices], torch.randn(4, 50)).plan.launches
     assert [buffer.dtype for buffer in launch.program.kernel.outputs] == [torch.int64]
@@ -82,6 +87,7 @@ def test_grouped_product(rows, monkeypatch):
 @pytest.mark.parametrize("extreme", [lambda y: y.amax(1), lambda y: y.amin((0, 2)), torch.max])
 def test_gradient_of_a_maximum_survives_recomputation(extreme, monkeypatch):
     """Here every product is off by a different rounding error."""
+
     def noisy(self, dot, exact=_Run.dot):
         return exact(self, dot) * (1 + 1e-6 * (1 + torch.rand(())))
 
@@ -140,6 +146,7 @@ BAD_CALLS = {
 
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_bad_input_raises_eagers_error(name):
+    """What Dynamo finds while tracing, it raises as a RuntimeError with the operator's message."""
     fn, x = BAD_CALLS[name], torch.randn(3, 5)
     with pytest.raises((RuntimeError, IndexError)) as expected:
         fn(x)
@@ -150,7 +157,9 @@ def test_bad_input_raises_eagers_error(name):
 
 def test_k_that_outgrows_a_dynamic_row_raises():
     with running_on("ir") as options:
-        compiled = torch.compile(lambda x: x.topk(6), backend="accel", options=options, dynamic=True)
+        compiled = torch.compile(
+            lambda x: x.topk(6), backend="accel", options=options, dynamic=True
+        )
         compiled(torch.randn(3, 9))
         with pytest.raises(RuntimeError, match="range"):
             compiled(torch.randn(3, 5))

@@ -18,6 +18,14 @@ PROGRAMS = st.randoms(use_true_random=False).map(write_program)
 QUICK = {"ir": 100, "ir-split": 60, "cpu": 12, "triton": 12, "nki": 12}
 
 
+def is_accepted(program, tensors):
+    try:
+        program.fn(*tensors)
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return True
+
+
 def compare(program, target, dynamic):
     """Returns the plan that ran. A dynamic one is also called with other sizes."""
     tensors = program.tensors()
@@ -27,7 +35,7 @@ def compare(program, target, dynamic):
     if dynamic:
         calls += [program.tensors(lambda n, more=more: n + more * (n > 1)) for more in (12, 1)]
     for call in calls:
-        if call is tensors or fits(module, call):
+        if call is tensors or (fits(module, call) and is_accepted(program, call)):
             got = compiled(*call) or planned(module, call, target)(*call)
             with StableTopk():
                 # Tracing itself changes the strides of a few results, whatever the backend.
