@@ -70,6 +70,7 @@ class Interpreter:
                 (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
                 (interpreter.ReduceOps, "generic_reduce", Interpreter._reduce),
                 (builder, "options", options),
+                (builder, "binary_op", self._binary),
                 (builder, "cast_impl", self._cast),
                 (builder, "create_dot", self._dot),
                 (builder, "create_assert", self._assert),
@@ -104,6 +105,16 @@ class Interpreter:
         if handle.dtype.scalar == tl.bfloat16:
             return (handle.data.astype(np.uint32) << 16).view(np.float32)
         return handle.data
+
+    @staticmethod
+    def _binary(first: Any, second: Any, op: Any) -> Any:
+        """Triton labels the result of a comparison with the type of its operands."""
+        data = op(first.data, second.data)
+        if data.dtype == bool:
+            return interpreter.TensorHandle(data, tl.int1)
+        return interpreter.TensorHandle(
+            data.astype(first.data.dtype, copy=False), first.dtype.scalar
+        )
 
     def _cast(self, source: Any, wanted: Any) -> Any:
         if wanted.scalar == tl.bfloat16:

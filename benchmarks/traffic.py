@@ -7,7 +7,7 @@ launch it runs a sample of the programs, and scales their counts to the whole gr
 import argparse
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -31,13 +31,15 @@ class Traffic:
     launches: int = 0
     loaded: float = 0
     stored: float = 0
-    # By the address of a tensor: how often a program reads an element of it, over all launches.
-    passes: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    # Of the largest input: the elements asked for, per element; and the same within one program.
+    reads: float = 0
+    passes: float = 0
 
 
 @torch.no_grad()
 def measure(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], sampled: int) -> Traffic:
     least = sum(x.nbytes for x in (*inputs, *tree_leaves(fn(*inputs))))
+    largest = max(inputs, key=lambda x: x.nbytes)
     library_calls = accel_backend.explain(fn, *inputs, options=OPTIONS).library_calls
     traffic, run = Traffic(least, len(library_calls)), Interpreter.run
 
@@ -45,26 +47,24 @@ def measure(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], sampled: int
         sample = np.random.default_rng(0).permutation(programs)[:sampled].tolist()
         scale = len(programs) / len(sample)
         moved: Counter[str] = Counter()
-        loads = defaultdict(lambda: defaultdict(list))
+        loads = defaultdict(list)
 
         def observe(kind: str, program: int, argument: int, offsets: np.ndarray) -> None:
             distinct = np.unique(offsets)
             moved[kind] += distinct.size * args[argument].itemsize
-            if kind == "load":
-                loads[argument][program].append(distinct)
+            if args[argument].data_ptr() == largest.data_ptr():
+                loads[program].append(distinct)
 
         with mock.patch.object(Interpreter, "observers", [observe]):
             run(interpreter, sample, args)
         traffic.launches += 1
         traffic.loaded += scale * moved["load"]
         traffic.stored += scale * moved["store"]
-        for argument, by_program in loads.items():
-            offsets = [np.concatenate(each) for each in by_program.values()]
-            covered = scale * sum(len(np.unique(each)) for each in offsets)
+        if offsets := [np.concatenate(each) for each in loads.values()]:
             requested = scale * sum(map(len, offsets))
-            traffic.passes[args[argument].data_ptr()] += requested / max(
-                covered, args[argument].numel()
-            )
+            covered = scale * sum(len(np.unique(each)) for each in offsets)
+            traffic.reads += requested / largest.numel()
+            traffic.passes += requested / max(covered, largest.numel())
 
     torch.compiler.reset()
     with mock.patch.object(Interpreter, "run", run_sample):
@@ -81,18 +81,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"unknown workloads {sorted(unknown)}; the valid ones are {list(WORKLOADS)}")
     if args.programs < 1:
         parser.error("--programs is at least 1")
-    print("| Workload | Launches | Loaded MB | Stored MB | Least MB | Passes over largest input |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Workload | Launches | Loaded MB | Stored MB | Least MB | Reads | Passes |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name in args.names or WORKLOADS:
         torch.manual_seed(0)
         fn, inputs = WORKLOADS[name].build(1.0)
         traffic = measure(fn, inputs, args.programs)
-        passes = traffic.passes.get(max(inputs, key=lambda x: x.nbytes).data_ptr())
         cells = [
             f"`{name}`",
             f"{traffic.launches}" + " + library" * traffic.library_calls,
             *(f"{count / 1e6:.1f}" for count in (traffic.loaded, traffic.stored, traffic.least)),
-            f"{passes:.2f}" if passes else "",
+            *(f"{count:.2f}" if count else "" for count in (traffic.reads, traffic.passes)),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

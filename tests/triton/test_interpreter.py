@@ -53,6 +53,18 @@ def test_a_masked_lane_is_not_zero():
     assert (target[:1000] == 1).all() and target[1000:].isnan().all()
 
 
+@triton.jit
+def flag(source, target):
+    lane = tl.arange(0, 4)
+    tl.store(target + lane, (tl.load(source) > 0) & (lane < 2))
+
+
+def test_a_compared_scalar_is_a_boolean():
+    target = torch.zeros(4, dtype=torch.bool)
+    Interpreter(flag)[(1,)](torch.ones(1), target)
+    assert target.tolist() == [True, True, False, False]
+
+
 def test_an_interpreted_kernel_still_compiles():
     Interpreter(copy)[(1,)](torch.ones(1024), torch.ones(1024), 0, 1024)
     compiled = compile_for(copy, [torch.float32, torch.float32, 0, 1024], {}, "sm_90")

@@ -14,12 +14,12 @@ def test_counts_each_pass_over_a_streamed_row():
     traffic = measure(lambda x: x / x.amax(1, keepdim=True), [x], sampled=2)
     assert (traffic.launches, traffic.least) == (1, 2 * x.nbytes)
     assert (traffic.loaded, traffic.stored) == (2 * x.nbytes, x.nbytes)
-    assert traffic.passes[x.data_ptr()] == 2
+    assert traffic.reads == traffic.passes == 2
 
 
 def test_prints_a_table(capsys):
     main(["topk_rows", "--programs", "1"])
-    assert "| `topk_rows` | 1 | 33.6 | 3.1 | 36.7 | 1.00 |" in capsys.readouterr().out
+    assert "| `topk_rows` | 1 | 33.6 | 3.1 | 36.7 | 1.00 | 1.00 |" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -27,5 +27,5 @@ def test_prints_a_table(capsys):
 def test_a_topk_reads_its_large_input_once(name):
     fn, inputs = WORKLOADS[name].build(1.0)
     large = max(inputs, key=lambda x: x.nbytes)
-    passes = measure(fn, inputs, sampled=4).passes[large.data_ptr()]
-    assert passes < 1.1 or large.nbytes < 2 << 20
+    passes = measure(fn, inputs, sampled=4).passes
+    assert 0.9 < passes < 1.1 or large.nbytes < 2 << 20  # knn_graph has only a small input

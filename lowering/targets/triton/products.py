@@ -8,7 +8,7 @@ from lowering.ir import Axes, Axis, Dot, Index, Kernel, Load, stages_used, volum
 from lowering.ir.dtypes import HALVES
 from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
-from lowering.sizes import exact_quotient
+from lowering.sizes import Size, exact_quotient
 from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.reductions import selections, slots
 from lowering.targets.triton.schedule import WARP, Gpu
@@ -117,11 +117,21 @@ def _tile_accumulator(dot: Dot, blocks: Blocks, budget: int) -> None:
 
 def _tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
     # Without tensor cores a step is unrolled whole, with its operands in registers.
-    is_long = on_tensor_cores(dot, gpu) and blocks.volume(dot.axes) <= 64 * 64
+    # So are operands whose rows are not aligned, which are loaded an element at a time.
+    is_long = (
+        on_tensor_cores(dot, gpu)
+        and blocks.volume(dot.left_axes) + blocks.volume(dot.right_axes) <= 128
+        and all(blocks.sizes.hint(stride) % 8 == 0 or stride == 1 for stride in _strides(dot))
+    )
     step = (128 if is_long else 64) // max(2, dot.left.dtype.itemsize)
     for axis in reversed(dot.over):
         blocks[axis] = min(blocks.padded(axis), max(1, step // blocks.volume(dot.over)))
     blocks[dot.over[0]] *= max(1, SMALLEST_SIDE // blocks.volume(dot.over))
+
+
+def _strides(dot: Dot) -> list[Size]:
+    loads = (value for value in walk(dot.operands) if isinstance(value, Load))
+    return [stride for load in loads for stride in load.index.terms.values()]
 
 
 def _passes(dot: Dot, blocks: Blocks) -> int:

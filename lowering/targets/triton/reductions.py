@@ -49,6 +49,9 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float) -> int:
     if any(wants_radix(topk, blocks) for topk in chosen):
         blocks.grow(columns, int(4096 * scale))
         return _warps(blocks, per_thread=8, most=16)
+    if spread := without(rows, blocks.kernel.rows):  # the stages are slight beside the stores
+        blocks.grow((*columns, *spread), int(4096 * scale))
+        return _warps(blocks, per_thread=16, most=8)
     innermost = blocks.by_contiguity(blocks)[:1]
     if set(innermost) <= set(rows) and all(slots(topk, blocks) <= WARP for topk in chosen):
         budget = int(scale * (2048 if chosen else 4096))

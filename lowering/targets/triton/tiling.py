@@ -53,7 +53,7 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     elif any(reductions.wants_radix(topk, blocks) for topk in chosen):
         per_processor, shortest = 1, 32 * k
     elif chosen:
-        per_processor, shortest = reductions.BUSY_WARPS, max(2048, 32 * k)
+        per_processor, shortest = reductions.BUSY_WARPS, max(2048 * length // work, 256, 32 * k)
     else:
         per_processor, shortest = 4, max(64, 8192 * length // work)
     most = min(per_processor * gpu.processors // blocks.programs, length // shortest, MOST_PARTS)
