@@ -1,4 +1,4 @@
-"""The nki target's benchmarks. Only `run` measures anything; the rest are the cost model's estimates.
+"""The nki target's benchmarks. Only `run` measures; the rest are the cost model's estimates.
 
 python -m benchmarks.neuron run [names]       check and time the workloads on a trn instance
 python -m benchmarks.neuron estimate [names]  what their kernels need, fused and unfused

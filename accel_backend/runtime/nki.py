@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import sys
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -24,54 +25,43 @@ from lowering.targets.nki.target import NkiTarget, launchable
 class NkiRuntime(Runtime):
     target = NkiTarget()
 
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cpu":
+            self.note = "NKI kernels run on the simulator, since the tensors are on the CPU"
+
     def load(self, programs: Sequence[Program]) -> list[Launcher]:
         sources = [self.standalone(program) for program in programs]
-        named = dict(zip(sources, programs, strict=True))
-        modules = {source: self._module(source, each) for source, each in named.items()}
+        distinct = dict(zip(sources, programs, strict=True))
+        modules = {source: self._module(source, each) for source, each in distinct.items()}
         return [_launcher(modules[source]) for source in sources]
+
+    def standalone(self, program: Program) -> str:
+        return launchable(program, str(self._device), sdk.default_cores())
 
     def inspect(self, program: Program, arch: str, sizes: Sizes) -> Inspection:
         assert isinstance(program.schedule, NkiSchedule)
         inputs, _ = parameters(program.schedule)
-        specs = (TensorSpec(x.stored_shape, str(x.dtype).removeprefix("torch.")) for x in inputs)
+        specs = [TensorSpec(x.stored_shape, str(x.dtype).removeprefix("torch.")) for x in inputs]
         module = load_source(program.source, _label(program.source, program), arch)
-        return inspect(getattr(module, program.name), *specs, chip=arch)
+        return inspect(getattr(module, program.name), *(specs or [None]), chip=arch)
 
     def _module(self, source: str, program: Program) -> ModuleType:
-        raise NotImplementedError
-
-
-class SimulatorRuntime(NkiRuntime):
-    note = "NKI kernels run on the simulator, since the tensors are on the CPU"
-
-    def standalone(self, program: Program) -> str:
-        return launchable(program, cores=None)
-
-    def _module(self, source: str, program: Program) -> ModuleType:
-        return load_source(source, _label(source, program), sdk.chip_name())
-
-
-class DeviceRuntime(NkiRuntime):
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def standalone(self, program: Program) -> str:
-        return launchable(program, sdk.default_cores())
-
-    def _module(self, source: str, program: Program) -> ModuleType:
-        """NKI parses a kernel's source, so it has to be a file."""
+        if self._device.type == "cpu":
+            return load_source(source, _label(source, program), sdk.chip_name())
         if missing := sdk.what_to_install(self._device.type):
             raise BuildError(missing, kernel=program.name)
+        # NKI parses a kernel's source, so that has to be a file.
         path = cache.fetch(["nki", source], ".py", lambda path: path.write_text(source, "utf-8"))
         spec = importlib.util.spec_from_file_location(f"accel_{path.stem.replace('-', '_')}", path)
         assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
 
 
 def open_runtime(device: torch.device, options: Options) -> Runtime:
-    return SimulatorRuntime() if device.type == "cpu" else DeviceRuntime(device)
+    return NkiRuntime(device)
 
 
 def _launcher(module: ModuleType) -> Launcher:

@@ -48,7 +48,7 @@ class Parameter:
         elif not self._is_contiguous:
             text += f".permute({self._order})"
         if self.inside.dtype == torch.int64:
-            return f"{text}.flatten().view(torch.int32).view({self.stored_shape})"
+            return f"{text}.unsqueeze(-1).view(torch.int32)"
         text += "" if self.outside.shape else ".reshape(1)"
         return text + (".int()" if self.outside.dtype == torch.int64 else "")
 

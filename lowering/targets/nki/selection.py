@@ -168,7 +168,11 @@ class _Selector:
 
     def _load(self, load: ir.Load) -> Limbs:
         def variable(name: Axis | Value) -> Index:
-            return Index.of(name if isinstance(name, Axis) else self.i.single(self.results[name]))
+            if isinstance(name, Axis):
+                return Index.of(name)
+            # A lookup is in range, so however wide its type, it is small if the tensor is.
+            is_small = extent(load.buffer) <= EXACT * abs(load.index.lookups[name])
+            return Index.of((self.i.as_float if is_small else self.i.single)(self.results[name]))
 
         if load.index.lookups and min(load.index.strides.values(), default=0) < 0:
             raise Refusal("an indirect transfer cannot run backwards")
@@ -276,7 +280,7 @@ class _Selector:
         affine = Index(index.strides, index.constant)
         terms = [] if index.lookups and affine == Index() else [i.single(self._count(affine))]
         for lookup, stride in index.lookups.items():
-            found = i.single(self.results[lookup])
+            found = i.as_float(self.results[lookup])
             terms.append(found if stride == 1 else f.apply("multiply", found, stride))
         while len(terms) > 1:
             terms.append(f.apply("add", terms.pop(), terms.pop()))

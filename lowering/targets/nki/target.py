@@ -56,17 +56,17 @@ class NkiTarget(Target):
         )
 
 
-def launchable(program: Program, cores: int | None) -> str:
-    """A module that also defines `launch`: on so many cores of a device, or else simulated."""
+def launchable(program: Program, device: str, cores: int) -> str:
+    """A module that also defines `launch`. For the device "cpu", that runs on the simulator."""
     assert isinstance(program.schedule, NkiSchedule)
     head, _, kernel = program.source.partition("\nimport nki\n")
-    imports = "import os\n\nimport torch" if cores else "import ml_dtypes\nimport torch"
+    imports = "import ml_dtypes\nimport torch" if device == "cpu" else "import os\n\nimport torch"
     return _render(
         "module",
         program.schedule,
         name=program.name,
         kernel=f"{head}\n{imports}\n\nimport nki\n{kernel}",
-        is_simulated=cores is None,
+        device=device,
         cores=cores,
     )
 
