@@ -28,7 +28,8 @@ class Kernel:
 
     @cached_property
     def axes(self) -> Axes:
-        return ordered(axis for value in self.values for axis in value.axes)
+        reduced = [axis for stage in self.stages for axis in stage.over]  # an operand may lack one
+        return ordered([*reduced, *(axis for value in self.values for axis in value.axes)])
 
     @cached_property
     def stages(self) -> list[Stage]:
