@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -64,9 +65,18 @@ class CompiledGraph:
             function = self._host_function(plan, load_kernels(plan))
         except BuildError as error:
             self._report(error, plan)
-            return (lambda _: ()), lambda args: self._module.forward(*args)
+            return self._in_eager()
+        except UnsupportedError:
+            raise
+        except Exception as error:  # a bug of accel's should not stop a program that eager can run
+            cause = f"an internal error ({type(error).__name__})"
+            self._report(BuildError(f"{cause}\n{traceback.format_exc()}"), None)
+            return self._in_eager()
         self._log(plan, planned - started, time.perf_counter() - planned)
         return symbols.binder(), function
+
+    def _in_eager(self) -> tuple[Callable[..., Any], Function]:
+        return (lambda _: ()), lambda args: self._module.forward(*args)
 
     def _host_function(self, plan: Plan, launchers: dict[Launch, Launcher]) -> Function:
         trusts_inputs = not self._is_backward
@@ -102,8 +112,8 @@ class CompiledGraph:
             raise UnsupportedError(message) from error
         log.info("a graph runs in eager: %s", message)
         if cause not in _warned or self._options.verify:
-            _warned.add(cause)
             warnings.warn(f"accel is running this graph in eager: {message}", stacklevel=2)
+            _warned.add(cause)  # afterwards: where warnings are errors, each one is raised
 
 
 def load_kernels(plan: Plan) -> dict[Launch, Launcher]:

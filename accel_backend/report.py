@@ -2,10 +2,12 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch.fx import Node
 
 from accel_backend.errors import UnsupportedError
 from accel_backend.plan import LIBRARY, Launch, Plan
@@ -48,8 +50,9 @@ class EagerOperator:
 
 
 class Report:
-    def __init__(self, plans: Sequence[Plan]) -> None:
+    def __init__(self, plans: Sequence[Plan], ranges: Mapping[Node, range] | None = None) -> None:
         self._plans = plans
+        self._ranges = ranges or {}
         self.kernels = [KernelReport(launch, plan) for plan in plans for launch in plan.launches]
         eager = [operator for plan in plans for operator in _eager_operators(plan)]
         self.fallbacks = [operator for operator in eager if operator.reason != LIBRARY]
@@ -67,7 +70,8 @@ class Report:
         for plan in self._plans:
             boundaries = reference.Boundaries(plan)
             for each in plan.launches:
-                source = scripts.script(each, boundaries.covering(each), plan.symbols.sizes, files)
+                check = boundaries.covering(each)
+                source = scripts.script(each, check, plan.symbols.sizes, files, self._ranges)
                 (folder / files[each]).write_text(source, encoding="utf-8")
         html = page.page([self._summary(), *self._notes], self._plans, files)
         (folder / "report.html").write_text(html, encoding="utf-8", errors="replace")

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
 from accel_backend.decompositions import decompositions
-from accel_backend.torch_compat import functional_overloads
+from accel_backend.torch_compat import functional_overloads, untraced, without_mutation
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -40,10 +39,10 @@ def all_decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _apply(rule: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
-    results = dispatch_functionalize(rule, FunctionalTensorMode())(*args, **kwargs)
+    results = without_mutation(rule)(*args, **kwargs)
     if results is NotImplemented:
         return results
-    with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing():
+    with untraced():
         promised = op(*args, **kwargs)
     if _types(results) != _types(promised):
         raise TypeError(

@@ -71,6 +71,7 @@ class Reference:
             if not needed:
                 break
             included |= needed
+        self.input_nodes = [boundaries.nodes[buffer] for buffer in self.inputs]
 
     def source(self, sizes: Sizes) -> str:
         """Defines `reference(*inputs)`, and expects the names `torch` and `aten`."""

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import jinja2
 import torch
+from torch.fx import Node
 
 from accel_backend.debug import comparison
 from accel_backend.debug.reference import Reference
 from accel_backend.plan import Launch
-from lowering.ir import Buffer, InRange, Kernel, Load, Map, Stage, Value, walk
+from lowering.ir import Buffer, Load, Map, Stage, walk
 from lowering.sizes import Sizes
 
 TEMPLATES = jinja2.Environment(
@@ -35,9 +36,13 @@ def script(
     reference: Reference,
     sizes: Sizes,
     files: Mapping[Launch, str],
+    ranges: Mapping[Node, range],
     has_saved_inputs: bool = False,
 ) -> str:
-    """The launch's module and its check, which finds the reference's other launches in `files`."""
+    """The launch's module and its check, which finds the reference's other launches in `files`.
+
+    Made-up integers lie in the `ranges` of their nodes, and are otherwise 0 or 1.
+    """
     names = {buffer: f"in{number}" for number, buffer in enumerate(reference.inputs)}
     inputs, calls = list(names.values()), []
     for each in reference.launches:
@@ -47,7 +52,11 @@ def script(
             names[buffer] = f"out{len(names) - len(inputs)}"
         results = [names[buffer] for buffer in kernel.outputs]
         calls.append((None if each is launch else files[each], arguments, results))
-    kernels = [each.program.kernel for each in reference.launches]
+    positive = _under_a_root(reference.launches)
+    examples = [
+        _example(buffer, ranges.get(node, range(2)), positive, sizes, launch.device)
+        for buffer, node in zip(reference.inputs, reference.input_nodes, strict=True)
+    ]
     return TEMPLATES.get_template("script.py.jinja").render(
         name=launch.program.name,
         module=launch.runtime.standalone(launch.program).strip(),
@@ -57,7 +66,7 @@ def script(
         calls=calls,
         results=[names[buffer] for buffer in reference.outputs],
         saved_inputs=SAVED_INPUTS if has_saved_inputs else None,
-        examples=[_example(buffer, kernels, sizes, launch.device) for buffer in reference.inputs],
+        examples=examples,
     )
 
 
@@ -68,31 +77,30 @@ def write_reproducer(
     folder = Path(tempfile.mkdtemp(prefix="accel-reproducer-"))
     files = file_names(reference.launches)
     for each, name in files.items():
-        source = script(each, reference, sizes, files, has_saved_inputs=inputs is not None)
+        source = script(each, reference, sizes, files, {}, has_saved_inputs=inputs is not None)
         (folder / name).write_text(source, encoding="utf-8")
     if inputs is not None:
         torch.save([tensor.detach() for tensor in inputs], folder / SAVED_INPUTS)
     return folder / files[launch]
 
 
-def _example(buffer: Buffer, kernels: Sequence[Kernel], sizes: Sizes, device: torch.device) -> str:
-    """Random values that are fit for what the kernels do with them: index, or take a root."""
+def _example(
+    buffer: Buffer, span: range, positive: set[Buffer], sizes: Sizes, device: torch.device
+) -> str:
     shape, strides = ([*map(sizes.hint, part)] for part in (buffer.shape, buffer.strides))
     count = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
-    values = [value for kernel in kernels for value in kernel.values]
-    kind = f"dtype={buffer.dtype}, device={str(device)!r}"
     if buffer.dtype.is_floating_point:
-        roots = (v for v in values if isinstance(v, Map) and v.op in ("sqrt", "rsqrt", "log"))
-        memory = f"torch.{'rand' if _feeds(buffer, roots) else 'randn'}({count}, {kind})"
+        values = f"rand({count}" if buffer in positive else f"randn({count}"
     else:
-        checks = (v for v in values if isinstance(v, InRange) and _feeds(buffer, [v]))
-        bound = min(
-            [2 if buffer.dtype == torch.bool else 100, *(sizes.hint(v.size) for v in checks)]
-        )
-        memory = f"torch.randint({bound}, [{count}], {kind})"
-    return f"{memory}.as_strided({shape}, {strides})"
+        stop = min(span.stop, torch.iinfo(torch.int64).max)
+        values = f"randint({min(span.start, stop - 1)}, {stop}, [{count}]"
+    kind = f"dtype={buffer.dtype}, device={str(device)!r}"
+    return f"torch.{values}, {kind}).as_strided({shape}, {strides})"
 
 
-def _feeds(buffer: Buffer, users: Iterable[Value]) -> bool:
-    reached = walk(users, stop=lambda value: isinstance(value, Stage))
-    return any(isinstance(value, Load) and value.buffer is buffer for value in reached)
+def _under_a_root(launches: Iterable[Launch]) -> set[Buffer]:
+    """Negative values in these would make the results NaN, and the check empty."""
+    values = (value for launch in launches for value in launch.program.kernel.values)
+    roots = (v for v in values if isinstance(v, Map) and v.op in ("sqrt", "rsqrt", "log"))
+    reached = walk(roots, stop=lambda value: isinstance(value, Stage))
+    return {value.buffer for value in reached if isinstance(value, Load)}

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from accel_backend import UnsupportedError
+from accel_backend import UnsupportedError, compiled
 from tests.harness import running_on, traced
 from tests.usage.processes import exit_codes
 
@@ -41,6 +41,18 @@ def test_a_broken_compiler_raises_under_strict(broken_compiler, new_function):
     function = torch.compile(new_function(), backend="accel", options={"strict": True})
     with pytest.raises(UnsupportedError, match=broken_compiler):
         function(torch.randn(4, 50))
+
+
+def test_a_bug_in_accel_gives_a_warning_and_eagers_result(monkeypatch):
+    monkeypatch.setattr(compiled, "_warned", set())
+    monkeypatch.setattr(compiled, "make_plan", lambda *_: {}["planted"])
+    x = torch.randn(4, 50)
+    with pytest.raises(UnsupportedError, match="planted"):
+        torch.compile(lambda x: x.amin(), backend="accel", options={"strict": True})(x)
+    with pytest.raises(UserWarning):  # in the test suite, every such bug is an error
+        torch.compile(lambda x: x.sum(), backend="accel")(x)
+    with pytest.warns(UserWarning, match=r"(?s)an internal error.*Traceback.*planted"):
+        assert torch.compile(lambda x: x.amax(), backend="accel")(x) == x.amax()
 
 
 def test_a_result_too_large_for_memory_raises():

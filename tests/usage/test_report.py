@@ -83,9 +83,9 @@ def test_kernels_that_pass_on_partial_results_are_checked_together(tmp_path, cap
 
 def test_made_up_indices_are_in_range_and_roots_are_real(tmp_path):
     def fn(table, rows, variance):
-        return (table[rows] * variance.rsqrt()).amax(-1)
+        return (table[rows - 20] * variance.rsqrt()).amax(-1)
 
-    (script,) = saved(tmp_path, fn, torch.randn(7, 8), torch.randint(7, (50,)), torch.rand(8))
+    (script,) = saved(tmp_path, fn, torch.randn(7, 8), torch.randint(20, 27, (50,)), torch.rand(8))
     names = runpy.run_path(str(script))
     assert names["run_kernels"](*names["example_inputs"]())[0].isfinite().all()
 
