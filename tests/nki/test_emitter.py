@@ -91,6 +91,16 @@ def batched_product_into_max():
     return (lambda a, b: (a @ b).relu().amax(1)), whole(3, 50, 20), whole(3, 20, 135)
 
 
+def product_reduced_on_both_sides():
+    def fn(query, documents, mask):
+        scores = torch.einsum("qd,ntd->nqt", query, documents)
+        return scores.masked_fill(mask[:, None], -INF).amax(-1).sum(-1), (
+            query @ documents[0].T
+        ).amax()
+
+    return fn, whole(7, 130), whole(131, 41, 130), coin(131, 41)
+
+
 def deep_product():
     return (lambda a, b: a.T @ b), whole(2200, 20, dtype=torch.bfloat16), whole(2200, 30).bfloat16()
 
@@ -99,6 +109,7 @@ PROGRAMS = [
     *(select_with_broadcasts, long_vector, mixed_layouts, reductions, reduction_broadcast_back),
     *(topk_from_both_ends, topk_over_two_axes, topk_of_groups, few_long_rows, whole_tensor),
     *(lookups, product_into_topk, batched_product_into_max, deep_product),
+    product_reduced_on_both_sides,
 ]
 
 

@@ -1,12 +1,11 @@
-"""Prints a schedule as NKI: its loops, its stages and its product."""
+"""Prints a schedule as NKI: its passes, with their stages and stores."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from lowering.ir import SUM, Axes, Dot, Positions, Reduce, Stage, Store, TopK, Value, without
+from lowering.ir import SUM, Axes, Positions, Reduce, Stage, Store, TopK, Value, without
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.passes.indexing import Indexing
 from lowering.schedules import Phase, phases
@@ -14,23 +13,23 @@ from lowering.sizes import as_python, symbol
 from lowering.targets.nki import transfers
 from lowering.targets.nki.elementwise import Elementwise, narrow
 from lowering.targets.nki.instructions import Instruction
-from lowering.targets.nki.nest import Block, Module, Nest, Tile, call, literal
+from lowering.targets.nki.nest import Block, Module, Nest, Tile, literal
 from lowering.targets.nki.planning import NkiSchedule
+from lowering.targets.nki.product import Product
 
 _REDUCERS = {"sum": "nl.add", "max": "nl.maximum", "min": "nl.minimum"}
 
 
 class Emitter:
     def __init__(self, schedule: NkiSchedule) -> None:
-        self.unit = schedule.matrix_unit
         self.kernel = insert_broadcasts(schedule.layout.kernel)
         self.layout = replace(schedule.layout, kernel=self.kernel)
         names = schedule.kernel.buffer_names.values()
         self.names = dict(zip((*schedule.inputs, *self.kernel.outputs), names, strict=True))
         indexing = Indexing(self.kernel.stores, schedule.constraints)
-        self.nest = Nest(self.layout, indexing, self.layout.partition, [Block()], Module())
-        self.values = Elementwise(self.nest, self.kernel.stores, self.names, self._product)
-        self._factors: dict[Value, Tile] = {}  # each names a list, with a tile for each step
+        self.nest = Nest(self.layout, indexing, [Block()], Module())
+        product = schedule.matrix_unit and Product(schedule.matrix_unit, self.names)
+        self.values = Elementwise(self.nest, self.kernel.stores, self.names, product)
 
     def body(self) -> list[str]:
         def passes() -> None:
@@ -139,39 +138,3 @@ class Emitter:
     def _result(self, stage: Value, stem: str, axes: Axes) -> Tile:
         self.values.tiles[stage] = self.nest.allocate(stem, stage.dtype, axes)
         return self.values.tiles[stage]
-
-    def _product(self, nest: Nest, dot: Dot, dtype: torch.dtype) -> Tile:
-        tile = nest.allocate("dot", dtype, nest.free(dot.axes))
-        loops = self.layout.looped(dot.over)
-        if loops:
-            nest.issue("memset", tile.name, "0.0")
-
-        def multiply() -> None:
-            factors = self._operands(nest, dot)
-            nest.write(nest.routine("tiles", "matmul", tile.name, *factors, str(bool(loops))))
-
-        nest.loops(loops, multiply)
-        return tile
-
-    def _operands(self, nest: Nest, dot: Dot) -> Iterator[str]:
-        """Lists of tiles that have the contracted axis across their partitions."""
-        assert self.unit
-        stationary, moving = self.layout.factors(dot)
-        mapping = nest.indexing.of_dot(Dot(dot.over, stationary, moving), self.unit)
-        for stem, factor, indexing in (
-            ("stationary", stationary, mapping.left),
-            ("moving", moving, mapping.right),
-        ):
-            if factor not in self._factors or self._factors[factor].block not in nest.blocks:
-                place = nest.at(nest.depth_of(factor.axes))
-                place = replace(place, indexing=indexing, partition=self.layout.depth)
-                name = place.name(stem)
-                place.write(f"{name} = []")
-                place.loops((self.layout.depth,), partial(self._operand, place, factor, name))
-                self._factors[factor] = Tile(name, factor.dtype, (), None, place.blocks[-1])
-            yield self._factors[factor].name
-
-    def _operand(self, nest: Nest, factor: Value, name: str) -> None:
-        tile = Elementwise(nest, [factor], self.names).tile(factor)
-        tile = nest.converted(tile, factor.dtype, nest.free(factor.axes))
-        nest.write(call(f"{name}.append", tile.name))

@@ -54,7 +54,7 @@ class Estimate:
                 is_streamed = any(axis in columns for axis in _covered(value))
                 if is_streamed or value not in resident:
                     self._phase = phase if is_streamed else None
-                    self._add(value, layout.partition, loops)
+                    self._add(value, layout, loops)
                     resident.add(value)
             trips = math.prod(map(layout.trips, loops))
             self.instructions.append((self._issued - issued) / trips)
@@ -64,21 +64,20 @@ class Estimate:
         self.seconds = busiest + (total - busiest) / steps + self._issued * _SECONDS_PER_INSTRUCTION
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
-    def _add(self, value: Value, partition: Axis | None, loops: Axes, steps: int = 1) -> None:
-        layout = self.layout
+    def _add(self, value: Value, layout: Layout, loops: Axes, steps: int = 1) -> None:
         self._times = self._executions(_covered(value), loops) * steps
-        n = layout.width(_covered(value), partition)
+        n = layout.width(_covered(value))
         if not isinstance(value, Const | Store | Positions | Stage):
             self._bytes[self._phase] += n * value.dtype.itemsize
         match value:
             case Load() | Store():
-                self._transfer(value, partition)
+                self._transfer(value, layout)
             case Dot():
                 self._product(value, loops)
             case TopK():
                 self._search(value)
             case Reduce(_, source, reducer):
-                kept = layout.width(value.axes, partition)
+                kept = layout.width(value.axes)
                 is_fused = isinstance(source, Instruction) and source.op in ACTIVATIONS
                 is_fused &= reducer is SUM and kept == 1  # the activation sums as it goes
                 self._bytes[None] += 8 * kept
@@ -98,7 +97,7 @@ class Estimate:
             case Instruction("reciprocal"):
                 self._work(Engine.vector, costs.reciprocal_cycles(n))
             case Instruction(op, args):
-                tiles = sum(bool(layout.free(arg.axes, partition)) for arg in args)
+                tiles = sum(bool(layout.free(arg.axes)) for arg in args)
                 if op == "where":
                     self._work(Engine.scalar, n)
                     tiles -= 1
@@ -106,20 +105,20 @@ class Estimate:
             case _ if not isinstance(value, Const | Positions):
                 self._work(Engine.vector, n)
 
-    def _transfer(self, access: Load | Store, partition: Axis | None) -> None:
-        layout, index = self.layout, access.index
+    def _transfer(self, access: Load | Store, layout: Layout) -> None:
+        partition, index = layout.partition, access.index
         rows = min(PARTITIONS, layout.tiles[partition]) if partition else 1
         looked_up = tuple(axis for found in index.lookups for axis in found.axes)
-        transfers = layout.width(looked_up, partition)
-        free = layout.free(access.axes, partition)
-        is_transposed = isinstance(access, Load) and layout.is_transposed(access, partition)
+        transfers = layout.width(looked_up)
+        free = layout.free(access.axes)
+        is_transposed = isinstance(access, Load) and layout.is_transposed(access)
         run = rows if is_transposed else 1
         for axis in () if is_transposed else reversed(free):
             if index.stride(axis) != run or axis in looked_up:
                 break
             run *= layout.tiles[axis]
         itemsize = access.buffer.dtype.itemsize
-        size = rows * layout.width(free, partition) * itemsize
+        size = rows * layout.width(free) * itemsize
         seconds = costs.dma_seconds(TRN2, size, partitions=rows, run_bytes=run * itemsize)
         if is_transposed:
             seconds *= costs.dma_transpose_slowdown(from_hbm=True)
@@ -134,25 +133,26 @@ class Estimate:
         layout, depth = self.layout, self.layout.depth
         loops = (*loops, *layout.looped(dot.over))
         steps = math.ceil(layout.tiles[depth] / PARTITIONS)
-        for factor in layout.factors(dot):
+        stationary, moving = layout.factors(dot)
+        operands, stacked = layout.of_operands(dot), layout.width(layout.stacked(dot))
+        for factor, count in ((stationary, stacked), (moving, 1)):
             for value in walk([factor]):
-                self._add(value, depth, loops, steps)
-            held = layout.width(factor.axes, depth) * factor.dtype.itemsize
-            self._bytes[None] += (steps - 1) * held
+                self._add(value, operands, loops, steps * count)
+            self._bytes[None] += (steps - 1) * operands.width(factor.axes) * factor.dtype.itemsize
         assert layout.partition
-        m, n = layout.tiles[layout.partition], layout.width(dot.axes, layout.partition)
-        self._times = self._executions((*dot.axes, *dot.over), loops)
+        m, n = layout.tiles[layout.partition], operands.width(moving.axes)
+        self._times = self._executions((*dot.axes, *dot.over), loops) * stacked
         pieces = math.ceil(n / MATMUL_COLUMNS)
         cycles = costs.matmul_cycles(m, n, float32=dot.left.dtype == torch.float32)
         self._work(Engine.tensor, steps * cycles, steps * pieces)
         self._work(Engine.scalar, n, pieces)
-        self._bytes[self._phase] += 4 * n
+        self._bytes[self._phase] += 4 * n * stacked
 
     def _search(self, topk: TopK) -> None:
         """Follows the library's routine, which searches the groups of a long row first."""
         layout, k = self.layout, topk.k
-        n = layout.width(topk.over, layout.partition)
-        searches = layout.width(topk.axes, layout.partition) // k
+        n = layout.width(topk.over)
+        searches = layout.width(topk.axes) // k
         rounds = math.ceil(k / 8)
 
         def scan(width: float) -> float:

@@ -64,21 +64,28 @@ class Layout:
     def trips(self, axis: Axis) -> int:
         return math.ceil(axis.size / self.tiles[axis])
 
-    def free(self, axes: Axes, partition: Axis | None) -> Axes:
-        return tuple(
-            a for a in self.order if a in axes and a is not partition and self.tiles[a] > 1
-        )
+    def free(self, axes: Axes) -> Axes:
+        wide = (axis for axis in self.order if self.tiles[axis] > 1)
+        return tuple(axis for axis in wide if axis in axes and axis is not self.partition)
 
-    def width(self, axes: Axes, partition: Axis | None) -> int:
-        return math.prod(self.tiles[axis] for axis in self.free(axes, partition))
+    def width(self, axes: Axes) -> int:
+        return math.prod(self.tiles[axis] for axis in self.free(axes))
 
     def factors(self, dot: Dot) -> tuple[Value, Value]:
         """The stationary operand, whose rows become the partitions, and the moving one."""
         return (dot.left, dot.right) if self.partition in dot.left_axes else (dot.right, dot.left)
 
-    def is_transposed(self, load: Load, partition: Axis | None) -> bool:
+    def stacked(self, dot: Dot) -> Axes:
+        """The stationary operand's other axes. Each position on them takes a matmul of its own."""
+        return self.free(without(self.factors(dot)[0].axes, dot.over))
+
+    def of_operands(self, dot: Dot) -> "Layout":
+        tiles = {**self.tiles, **dict.fromkeys(self.stacked(dot), 1)}
+        return replace(self, partition=self.depth, tiles=tiles)
+
+    def is_transposed(self, load: Load) -> bool:
         """Whether memory runs across the partitions, in a way that a DMA transpose takes."""
-        index, free = load.index, self.free(load.axes, partition)
+        index, free, partition = load.index, self.free(load.axes), self.partition
         if not (partition and free and index.stride(partition) == 1) or index.lookups:
             return False
         return (
@@ -165,12 +172,10 @@ def _fixed_tiles(kernel: Kernel, partition: Axis | None, depth: int) -> dict[Axi
     tiles = {axis: axis.size for axis in without((*kept, *gathered), kernel.rows)}
     if dot := kernel.dot:
         stationary = dot.left if partition in dot.left_axes else dot.right
-        # Its other axes go one at a time, which pays only if the moving operand is the wider.
-        serial = volume(without(stationary.axes, (*kernel.rows, *dot.over)))
-        moving = volume(without(dot.axes, stationary.axes))
-        if any(axis in tiles for axis in stationary.axes) or moving < min(serial, PARTITIONS):
+        singly = (*dot.over, *dot.batch_axes, *(a for a in kernel.rows if a in stationary.axes))
+        if any(axis in tiles for axis in singly):
             return None
-        tiles |= dict.fromkeys(stationary.axes, 1) | {_depth(dot): depth}
+        tiles |= dict.fromkeys(singly, 1) | {_depth(dot): depth}
     if partition:
         tiles[partition] = min(partition.size, PARTITIONS)
     return tiles

@@ -60,7 +60,6 @@ class Nest:
 
     layout: Layout
     indexing: Indexing
-    partition: Axis | None
     blocks: list[Block]
     module: Module
 
@@ -78,9 +77,9 @@ class Nest:
     def issue(self, instruction: str, *args: str, **options: str) -> None:
         self.write(call(f"nisa.{instruction}", *args, **options))
 
-    def routine(self, module: str, function: str, *args: str) -> str:
+    def routine(self, module: str, function: str, *args: str, **options: str) -> str:
         self.module.routines.add((module, function))
-        return call(function, *args)
+        return call(function, *args, **options)
 
     def name(self, stem: str) -> str:
         self.module.names[stem] += 1
@@ -96,10 +95,10 @@ class Nest:
 
     @property
     def partitions(self) -> Size:
-        return self.size(self.partition)
+        return self.size(self.layout.partition)
 
     def free(self, axes: Axes) -> Axes:
-        return self.layout.free(axes, self.partition)
+        return self.layout.free(axes)
 
     def width(self, axes: Axes) -> Size:
         return product(map(self.size, axes))
@@ -172,7 +171,7 @@ class Nest:
     def _unroll(self, level: Level, body: Callable[[], None], shared_out: bool) -> None:
         axis, step = level.constraint.axis, level.constraint.size
         span, size = self._settle_size(level.span), self._settle_size(level.valid)
-        if is_static(span) and span <= step:
+        if is_static(span) and span <= step and not isinstance(level.constraint, Vector):
             with self.block(None, Block(axis, span, {level.counter: 0})):
                 return body()
         first, stride = (symbol("core") * step, symbol("cores") * step) if shared_out else (0, step)

@@ -18,7 +18,7 @@ from lowering.targets.nki.selection import Spans, select_instructions
 MOST_UNROLLED = 16384
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LAUNCH_SECONDS = 20e-6  # assumed: what a split has to save for each kernel that it adds
-_FEW_ROWS = PARTITIONS // 4
+_SHORTEST_SPLIT = 32
 _WIDTHS_TRIED = 4
 
 
@@ -49,13 +49,14 @@ def plan(kernel: Kernel, sizes: Sizes) -> list[NkiSchedule]:
 
 def _splits(kernel: Kernel, sizes: Sizes) -> list[list[Kernel]]:
     """Few rows leave most partitions idle. The parts of a long axis can fill them."""
-    if volume(kernel.rows) > _FEW_ROWS:
+    most_kernels = PARTITIONS // volume(kernel.rows)  # each may have to read the rows again
+    if most_kernels < 2:
         return []
     depth = kernel.dot.over if kernel.dot else ()
     axes = [axis for axis in without(kernel.axes, depth) if can_split(kernel, axis)]
-    axes = [axis for axis in axes if axis.size >= _FEW_ROWS]
+    axes = [axis for axis in axes if axis.size >= _SHORTEST_SPLIT]
     found = (split(kernel, axis, PARTITIONS, sizes) for axis in axes)
-    return [kernels for kernels in found if len(kernels) > 1]
+    return [kernels for kernels in found if 1 < len(kernels) <= most_kernels]
 
 
 def _schedules(kernels: list[Kernel]) -> list[NkiSchedule]:

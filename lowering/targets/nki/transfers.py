@@ -17,7 +17,7 @@ def load(nest: Nest, value: Load, name: str, lookups: Mapping[Value, Tile]) -> T
         return _load_indirectly(nest, value, name, lookups)
     tile = nest.allocate(f"{name}_tile", value.dtype, nest.free(value.axes))
     across, *along = _pattern(nest, value.index * words(value.dtype), tile.axes, value.buffer)
-    if nest.layout.is_transposed(value, nest.partition):
+    if nest.layout.is_transposed(value):
         source = _window(nest, name, value, [*along, across])
         nest.write(nest.routine("tiles", "load_transposed", tile.name, source))
     else:
@@ -80,7 +80,7 @@ def _pattern(nest: Nest, index: Index, axes: Axes, buffer: Buffer | None = None)
     sequences = nest.indexing.access(index).sequences
     across, *along = [
         (sequences[axis].stride if axis in sequences else 0, nest.size(axis))
-        for axis in (nest.partition, *axes)
+        for axis in (nest.layout.partition, *axes)
     ]
     both_words = [(1, 2)] if buffer and words(buffer.dtype) == 2 else []
     return [across, *merged(along + both_words)]
