@@ -76,9 +76,8 @@ def main() -> None:
         for nodes in args.nodes:
             graph = traced(step, nodes)
             count, (seconds, launches) = len(graph.nodes), planning_seconds(graph, args.target)
-            print(
-                f"{step.__name__:16}{count:8}{launches:10}{seconds:10.2f}{1e3 * seconds / count:11.2f}"
-            )
+            each = 1e3 * seconds / count
+            print(f"{step.__name__:16}{count:8}{launches:10}{seconds:10.2f}{each:11.2f}")
 
 
 if __name__ == "__main__":

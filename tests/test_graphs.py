@@ -9,7 +9,7 @@ from lowering.ir.interpreter import _Run
 from lowering.passes.inline import MOST_VALUES
 from lowering.refusal import Refusal
 from lowering.rules.builder import MOST_DIMENSIONS
-from tests import architectures, interpreted
+from tests import architectures, interpreted, operators_page
 from tests.casekit import difference, fresh
 from tests.direct import capture, planned
 from tests.harness import check, running_on, traced
@@ -125,6 +125,25 @@ def test_cosine_scores_of_zero_and_infinite_vectors():
     run_directly(lambda q, c: [q @ F.normalize(c, dim=0).T], queries, corpus[2:10])
 
 
+def test_numbers_that_change_between_calls_stay_in_kernels():
+    def fn(x, temperature, k, floor):
+        top, tokens = (x / temperature).clamp(min=floor).topk(k)
+        return F.layer_norm(top, top.shape[-1:]).masked_fill(top < floor + 1, floor), tokens
+
+    calls = [(torch.randn(3 + i, 40 + i), 0.7 + i / 10, 4 + i, -2.5 + i) for i in range(4)]
+    check(fn, *calls, target="ir", dynamic=None)
+
+
+def test_new_sizes_reuse_a_plan():
+    def fn(x, w, bias):
+        top, experts = F.linear(x, w, bias).softmax(-1).topk(2)
+        return top / top.sum(-1, keepdim=True), experts.flatten()
+
+    w, bias = torch.randn(8, 16), torch.randn(8)
+    calls = [(torch.randn(rows, length, 16), w, bias) for rows, length in ((5, 7), (6, 9), (7, 30))]
+    assert len(check(fn, *calls, target="ir", dynamic=True).plans) == 1
+
+
 BAD_CALLS = {
     "k too large": lambda x: x.topk(6),
     "k negative": lambda x: x.topk(-1),
@@ -190,3 +209,9 @@ def test_architecture_trains_in_kernels(name):
     assert not difference(got, results(fn))
     assert trace.ran
     assert set(trace.fallbacks) <= BACKWARD_IN_EAGER, trace.report
+
+
+def test_the_page_of_operators_is_current():
+    assert operators_page.PAGE.read_text() == operators_page.page(), (
+        "python -m tests.operators_page"
+    )

@@ -49,9 +49,9 @@ def explore(target, count, first_seed):
 
     @seed(first_seed)
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)
-    @given(PROGRAMS, st.integers(0, 9))
+    @given(PROGRAMS, st.integers(0, 19))
     def holds(program, die):
-        tally[bool(compare(program, target, dynamic=die == 9).plan.launches)] += 1
+        tally[bool(compare(program, target, dynamic=die == 13).plan.launches)] += 1
 
     holds()
     assert tally[True] >= tally.total() / 4, "too few graphs ran a kernel"

@@ -37,6 +37,8 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
         if any(without(store.axes, kernel.rows) for store in kernel.stores):
             raise Refusal("the results have different shapes")
         return
+    if dot and not any(dot in stages_used(stage.operands) for stage in reducers):
+        raise Refusal("a product shares its kernel only with reductions of it")
     if dot and any(set(dot.axes) <= set(store.axes) for store in kernel.stores):
         raise Refusal("the product is written to memory anyway")
     if dot and _is_recomputed(dot, kernel, limits, sizes):

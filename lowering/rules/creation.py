@@ -67,6 +67,12 @@ def clone(b: Builder, x: Operand, **options: Any) -> Operand:
     return x
 
 
+@rule(torch.ops.prims.convert_element_type.default)
+def convert(b: Builder, x: Operand, dtype: torch.dtype) -> Operand:
+    """How a Python float that changes between calls arrives."""
+    return x
+
+
 @rule(aten.copy.default)
 def copy(b: Builder, destination: Operand, source: Operand, non_blocking: bool = False) -> Operand:
     return b.expand(source, b.broadcast_shape(destination.shape, source.shape))

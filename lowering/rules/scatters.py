@@ -12,7 +12,7 @@ from lowering.rules.creation import fill_value
 from lowering.rules.indexing import check_alongside, checked, take_along, wrapped
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
-from lowering.sizes import is_static
+from lowering.sizes import is_static, product
 
 MOST_UNROLLED = 8  # indices for each row that are compared one by one, in a row of any length
 MOST_COMPARISONS = 8192  # for more: a row's length times its indices
@@ -121,9 +121,10 @@ def _write(b: Builder, x: Operand, dim: int, index: Operand, source: Operand) ->
 
 def _names(b: Builder, x: Operand, dim: int, index: Operand) -> Operand:
     """Whether a place (along `dim`) is the one that an index (along `dim + 1`) names."""
-    sharing = b.sizes.hint(x.tensor.numel) * b.sizes.hint(index.shape[dim])
-    sharing //= b.sizes.hint(x.shape[dim]) * b.sizes.hint(index.tensor.numel)
-    if not b.sizes.at_most(x.shape[dim] * index.shape[dim], MOST_COMPARISONS * sharing):
+    rows, lists = (b.sizes.hint(product(replaced(each.shape, dim))) for each in (x, index))
+    sharing = rows // lists  # the elements that one comparison serves
+    is_cheap = b.sizes.at_most(index.shape[dim], MOST_UNROLLED * sharing)
+    if not (is_cheap or b.sizes.at_most(x.shape[dim] * index.shape[dim], MOST_COMPARISONS)):
         raise Refusal("writing many elements into long rows is faster in eager")
     places = b.places(x.shape[dim], x.ndim - dim)
     return b.unsqueeze(index, dim).to(places.dtype).apply("eq", places)
