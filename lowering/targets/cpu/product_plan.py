@@ -111,8 +111,8 @@ class ProductPlanner:
         if lookup := picker(dot):
             for right in dot.right_axes:
                 yield ProductPlan(dot.left, dot.right, lookup.axes[0], right, False, picker=lookup)
-        sides = (filterfalse(is_part, axes) for axes in (dot.left_axes, dot.right_axes))
-        for left, right, resident in pairings(*sides, (False, True)):
+        lefts, rights = (filterfalse(is_part, axes) for axes in (dot.left_axes, dot.right_axes))
+        for left, right, resident in pairings(lefts, rights, (False, True)):
             yield ProductPlan(dot.right, dot.left, right, left, resident)
             yield ProductPlan(dot.left, dot.right, left, right, resident)
 

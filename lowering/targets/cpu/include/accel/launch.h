@@ -5,9 +5,24 @@
 enum { DONE, OUT_OF_RANGE, OUT_OF_MEMORY };
 
 #define CACHE_LINE 64
-#define BYTES(type, count) ((sizeof(type) * (count) + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE)
 
-INLINE void *take(char **scratch, i64 bytes) { return (*scratch += bytes) - bytes; }
+// AddressSanitizer sees one allocation, so it is told of a gap after each array.
+#ifdef __SANITIZE_ADDRESS__
+void __asan_poison_memory_region(const volatile void *, size_t);
+#define GAP 256
+#else
+#define __asan_poison_memory_region(start, size)
+#define GAP 0
+#endif
+
+#define BYTES(type, count) ((sizeof(type) * (count) + GAP + CACHE_LINE - 1) & -CACHE_LINE)
+#define TAKE(scratch, type, count)                                                                \
+    ({                                                                                            \
+        type *const taken = (type *)scratch;                                                      \
+        __asan_poison_memory_region(taken + (count), GAP);                                        \
+        scratch += BYTES(type, count);                                                            \
+        taken;                                                                                    \
+    })
 
 #ifdef _OPENMP
 int omp_get_thread_num(void);
