@@ -2,7 +2,7 @@
 #pragma once
 #include "vector.h"
 
-#if AVX
+#if AVX && !defined(__clang__)  // GCC would widen half a vector at a time
 #define DEFINE_EXTEND(T, V, text)                                                                 \
     INLINE vi32 widen_##T(V narrow) {                                                             \
         vi32 wide;                                                                                \
