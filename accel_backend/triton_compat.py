@@ -69,6 +69,7 @@ class Interpreter:
                 (triton.JITFunction, "__call__", Interpreter._call),
                 (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
                 (interpreter.ReduceOps, "generic_reduce", Interpreter._reduce),
+                (interpreter.ReduceOps, "sum", Interpreter._sum),
                 (builder, "options", options),
                 (builder, "binary_op", self._binary),
                 (builder, "cast_impl", self._cast),
@@ -99,6 +100,13 @@ class Interpreter:
             block = reduction.combine_fn(*(reduction.to_tensor(x, block.dtype) for x in halves))
         data = block.handle.data if reduction.keep_dims else block.handle.data.squeeze(axis)
         return [reduction.to_tensor(data, block.dtype)]
+
+    @staticmethod
+    def _sum(reduction: Any, block: Any) -> Any:
+        """In the block's own type, so that integers wrap."""
+        data = block.handle.data
+        total = data.sum(reduction.axis, data.dtype, keepdims=reduction.keep_dims)
+        return reduction.to_tensor(total, block.dtype)
 
     @staticmethod
     def _numbers(handle: Any) -> np.ndarray:

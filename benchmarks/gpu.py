@@ -14,7 +14,6 @@ from unittest import mock
 
 import torch
 
-from accel_backend.cuda_graphs import _Recording
 from benchmarks.__main__ import main as benchmark
 from benchmarks.workloads import WORKLOADS
 from tests import cases  # noqa: F401  (registers them)
@@ -76,9 +75,8 @@ def check_mode(mode: str) -> None:
     torch.compiler.reset()
     x, table = whole(4, 70000).cuda(), whole(20, 20).cuda()
     compiled = torch.compile(_chain, backend="accel", mode=mode)
-    with mock.patch.object(
-        _Recording, "replay", autospec=True, side_effect=_Recording.replay
-    ) as spy:
+    graph = torch.cuda.CUDAGraph
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as spy:
         pairs = [(compiled(x.copy_(whole(*x.shape)), table), _chain(x, table)) for _ in range(4)]
     assert spy.call_count == 3, "the calls were not replayed"
     assert all(torch.equal(got, want) for got, want in pairs)

@@ -7,7 +7,7 @@ from accel_backend.runtime.triton.modules import argument_types, import_program,
 
 
 @pytest.fixture(autouse=True)
-def triton_kernels_compile(monkeypatch, request):
+def triton_kernels_compile(monkeypatch):
     loaded, load = [], InterpreterRuntime.load
 
     def load_and_record(runtime, programs):
@@ -17,8 +17,6 @@ def triton_kernels_compile(monkeypatch, request):
 
     monkeypatch.setattr(InterpreterRuntime, "load", load_and_record)
     yield
-    if request.node.get_closest_marker("interpreter_only"):
-        return
     for program in {program.source: program for program in loaded}.values():
         module = import_program(program)
         arguments = argument_types(program, schedule_of(program).hints)

@@ -56,10 +56,14 @@ def test_an_index_out_of_range_raises(bad):
     assert trace.ran
 
 
+def test_a_sum_of_int32_wraps():
+    check(lambda x: x @ x, (torch.full([33], 1 << 14, dtype=torch.int32),), target="triton")
+
+
 def test_a_huge_k_goes_to_eager_with_the_reason():
-    report = explain(lambda x: x.topk(5000), torch.zeros(9000), target="triton")
+    report = explain(lambda x: x.topk(9000), torch.zeros(9999), target="triton")
     assert [(each.op, each.reason) for each in report.fallbacks] == [
-        ("aten.topk", "k is at most 4096")
+        ("aten.topk", "k is at most 8192")
     ]
 
 

@@ -16,6 +16,11 @@ def power_of_two(least: int) -> int:
     return 1 << (max(least, 1) - 1).bit_length()
 
 
+def is_part(axis: Axis) -> bool:
+    """The parts of a split differ in length, so a block holds only one."""
+    return axis.name == "part"
+
+
 class Blocks(dict[Axis, int]):
     """Each axis has one of three roles.
 
@@ -68,7 +73,7 @@ class Blocks(dict[Axis, int]):
     def grow(self, axes: Iterable[Axis], budget: int, most: int = LARGEST_BLOCK) -> None:
         """Widen the axes in turn, each to at most `most`, while blocks stay within the budget."""
         for axis in without(axes, self.whole):
-            if axis.name != "part":  # the parts of a split differ in length
+            if not is_part(axis):
                 room = budget // self.largest(axis) * self[axis]
                 self[axis] = max(self[axis], min(self.padded(axis), most, room))
 

@@ -1,6 +1,6 @@
 """Writes each pass over a row: what begins its stages, their work on a tile, and what ends them."""
 
-from lowering.ir import Index, Reduce, Store, TopK, volume, without
+from lowering.ir import SUM, Index, Reduce, Store, TopK, volume, without
 from lowering.schedules import Phase
 from lowering.sizes import as_python
 from lowering.targets.triton import expressions
@@ -58,6 +58,8 @@ class _Reduction:
             padding = expressions.literal(self.identity, stage.dtype)
             padding = padding or expressions.filled((), self.identity, stage.dtype)
             tile = f"tl.where({mask}, {tile}, {padding})"
+        elif self._resembles_product():
+            tile = f"({tile} + 0.0)"  # or Triton 3.6 may take a sum of products for a TF32 `tl.dot`
         tile = tile if self.by_lane else self._reduced(tile)
         if self.is_streamed:
             tile = expressions.operation(stage.reducer.combine, stage.dtype, (self.running, tile))
@@ -67,6 +69,11 @@ class _Reduction:
         if self.by_lane:
             self.writer.assign(self.name, self._reduced(self.running))
         self.values.reduced[self.stage] = Block(self.name, self.kept)
+
+    def _resembles_product(self) -> bool:
+        shape = self.writer.shape(self.dims)
+        is_sum = self.stage.reducer is SUM and self.stage.dtype.is_floating_point
+        return is_sum and len(shape) == 3 and min(shape) >= 16
 
     def _reduced(self, text: str) -> str:
         for dim, axis in reversed(list(enumerate(self.dims))):

@@ -9,7 +9,7 @@ from lowering.ir.dtypes import HALVES
 from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
 from lowering.sizes import Size, exact_quotient
-from lowering.targets.triton.blocks import Blocks
+from lowering.targets.triton.blocks import Blocks, is_part
 from lowering.targets.triton.reductions import selections, slots
 from lowering.targets.triton.schedule import WARP, Gpu
 
@@ -97,10 +97,11 @@ def _sides(dot: Dot, kernel: Kernel) -> tuple[Axes, Axes]:
 
 def _tile_accumulator(dot: Dot, blocks: Blocks, budget: int) -> None:
     """As square as it can be, but for a short row that several passes or a topk want whole."""
-    down, across = (
-        sorted(side, key=lambda a: (a in blocks.whole, a in blocks.grid, -blocks.padded(a)))
-        for side in _sides(dot, blocks.kernel)
-    )
+
+    def turn(axis: Axis) -> tuple[bool, bool, bool, int]:
+        return is_part(axis), axis in blocks.whole, axis in blocks.grid, -blocks.padded(axis)
+
+    down, across = (sorted(side, key=turn) for side in _sides(dot, blocks.kernel))
     columns = [axis for axis in across if axis in blocks.columns]
     is_short = blocks.sizes.hint(volume(columns)) <= LONGEST_RESIDENT_SIDE
     if is_short and (selections(blocks) or _passes(dot, blocks) > 1):

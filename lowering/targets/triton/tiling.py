@@ -11,7 +11,7 @@ from lowering.targets.triton import products, reductions
 from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
 from lowering.targets.triton.schedule import Gpu, TritonSchedule
 
-LARGEST_K = 4096
+LARGEST_K = 8192
 MOST_PARTS = 1024
 SHORTEST_SPLIT = 1 << 15  # elements of one program; less takes no longer than a second launch
 NARROW = (1 << 31) - (1 << 20)  # the largest int32 offset, with room for a block's padding
