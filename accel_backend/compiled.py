@@ -41,7 +41,11 @@ class CompiledGraph:
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         sizes = self._arguments.read(args)
-        function, symbols = self._by_sizes.get(sizes) or self._choose(sizes)
+        if not (chosen := self._by_sizes.get(sizes)):
+            if any(map(_is_fake, args)):
+                return self._module.forward(*args)
+            chosen = self._choose(sizes)
+        function, symbols = chosen
         return function(args, *symbols)
 
     def _choose(self, sizes: tuple[int, ...]) -> tuple[Function, tuple[int, ...]]:
@@ -114,6 +118,11 @@ class CompiledGraph:
         if cause not in _warned or self._options.verify:
             warnings.warn(f"accel is running this graph in eager: {message}", stacklevel=2)
             _warned.add(cause)  # afterwards: where warnings are errors, each one is raised
+
+
+def _is_fake(argument: Any) -> bool:
+    """A tensor with no memory. Dynamo gives such arguments graphs of their own."""
+    return hasattr(argument, "fake_device")
 
 
 def load_kernels(plan: Plan) -> dict[Launch, Launcher]:

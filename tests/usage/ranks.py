@@ -28,7 +28,7 @@ def train(forward, parameters, batches):
 
 def trains_as_one_eager_process(distribute):
     torch.manual_seed(0)
-    reference, batches = SparseAutoencoder(16, 64, 4), torch.randn(3, RANKS, 8, 16)
+    reference, batches = SparseAutoencoder(256, 1200, 4), torch.randn(3, RANKS, 8, 256)
     model = copy.deepcopy(reference)
     train(reference, reference.parameters(), batches.flatten(1, 2))
     compiled = torch.compile(distribute(model), backend="accel", options={"strict": True})
@@ -38,12 +38,17 @@ def trains_as_one_eager_process(distribute):
         torch.testing.assert_close(whole, want, rtol=1e-4, atol=1e-5)
 
 
+def ddp_in_buckets(model):
+    """Dynamo cuts the graph at each bucket, and compiles the pieces one by one."""
+    return DistributedDataParallel(model, bucket_cap_mb=1)
+
+
 def fsdp2(model):
     return fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
 
 
 JOBS = {
-    "DistributedDataParallel": lambda: trains_as_one_eager_process(DistributedDataParallel),
+    "DistributedDataParallel": lambda: trains_as_one_eager_process(ddp_in_buckets),
     "FSDP2": lambda: trains_as_one_eager_process(fsdp2),
     "sharded search": sharded_search.main,
 }
@@ -57,6 +62,7 @@ if __name__ == "__main__":
         with traced() as trace:
             job()
         assert any("aten.topk" in launch.program.kernel.ops for launch in trace.ran)
+        assert len(trace.plans) >= (4 if name == "DistributedDataParallel" else 2)
         print(f"passed: {name}", flush=True)
     dist.barrier()
     dist.destroy_process_group()

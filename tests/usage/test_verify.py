@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from accel_backend import MismatchError, UnsupportedError, compiled
 from accel_backend.debug.comparison import first_difference
 from benchmarks.workloads import WORKLOADS
+from lowering.targets.base import Program, Target
 from tests.casekit import observe
 from tests.harness import running_on, traced
 
@@ -60,22 +61,20 @@ CORRECT = {
 }
 
 
-@pytest.mark.parametrize("target", ["ir-split"])
 @pytest.mark.parametrize("name", CORRECT)
-def test_right_kernels_pass(name, target, caplog):
+def test_right_kernels_pass(name, caplog):
     fn, inputs = CORRECT[name]()
-    with running_on(target) as options, caplog.at_level(logging.DEBUG, "accel_backend.debug"):
+    with running_on("ir-split") as options, caplog.at_level(logging.DEBUG, "accel_backend.debug"):
         verified(fn, options)(*inputs)
     assert "agrees with eager" in caplog.text
 
 
-@pytest.mark.parametrize("target", ["cpu"])
-def test_dynamic_sizes_and_backward_kernels_are_verified(target, caplog):
+def test_dynamic_sizes_and_backward_kernels_are_verified(caplog):
     def fn(x, weight):
         return F.layer_norm(x, (24,), weight).flatten().view(x.shape[0], -1).topk(2).values
 
-    with running_on(target) as options, traced() as trace:
-        function = verified(fn, options, dynamic=True)
+    with traced() as trace:
+        function = verified(fn, dynamic=True)
         with caplog.at_level(logging.DEBUG, "accel_backend.debug"):
             for rows in (5, 7):
                 inputs = (torch.randn(rows, 24), torch.randn(24))
@@ -104,8 +103,6 @@ def test_a_mismatch_names_the_kernel_and_the_line_and_saves_the_inputs():
 def test_the_script_reproduces_a_wrong_kernel():
     def fn(x):
         return x.clamp(max=7.25).amax(-1)
-
-    from lowering.targets.base import Program, Target
 
     def miscompiled(target, schedule, program=Target.program):
         right = program(target, schedule)
