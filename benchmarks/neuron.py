@@ -94,7 +94,7 @@ def compare(args: argparse.Namespace) -> bool:
         specs = (TensorSpec(tuple(x.shape), "float16") for x in operands)
         show("matmul", estimated_seconds(lambda a, b: a.T @ b, *operands), inspect(matmul, *specs))
         topk = importlib.import_module("nkilib.core.topk.rotational_topk_utils")
-        for width in (128, 256, 1024, 4096, 16384):
+        for width in (128, 256, 512, 1024, 2048, 4096, 16384):
             for k in (8, 16, 32, 128):
                 shape = (args.rows, width)
                 ours = estimated_seconds(lambda x, k=k: x.topk(k), torch.zeros(shape))

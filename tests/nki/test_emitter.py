@@ -58,6 +58,10 @@ def topk_of_groups():
     return fn, whole(131, 160)
 
 
+def expanded_input():
+    return (lambda x: (x.topk(5), x.sum(1), x.amax(0))), whole(300, 1).expand(300, 70)
+
+
 def few_long_rows():
     return (lambda x: (x.topk(4), x.topk(3, largest=False), x.argmin(1), x.sum(1))), awkward(
         2, 6001
@@ -109,7 +113,7 @@ PROGRAMS = [
     *(select_with_broadcasts, long_vector, mixed_layouts, reductions, reduction_broadcast_back),
     *(topk_from_both_ends, topk_over_two_axes, topk_of_groups, few_long_rows, whole_tensor),
     *(lookups, product_into_topk, batched_product_into_max, deep_product),
-    product_reduced_on_both_sides,
+    *(product_reduced_on_both_sides, expanded_input),
 ]
 
 
@@ -160,6 +164,14 @@ def test_an_index_out_of_range_raises(cores):
             index[200] = bad
             with pytest.raises(IndexError):
                 compiled(whole(5, 4), index)
+
+
+def test_a_result_with_gaps():
+    def fn(x):
+        least = x.sort(dim=2)[0][:, :, 0]
+        return least @ least.T
+
+    check(fn, whole(5, 17, 9), exact=True)
 
 
 def test_a_result_in_another_layout_can_be_written_to():

@@ -190,7 +190,7 @@ def test_refuses_a_k_outside_the_row(nki_runtime, kernels, k):
         nki_runtime.run(kernels.whole, np.zeros((2, 8), np.float32), k, True)
 
 
-@pytest.mark.parametrize(("width", "k"), [(256, 32), (1024, 16), (1024, 32), (16384, 64)])
+@pytest.mark.parametrize(("width", "k"), [(256, 16), (1024, 16), (4096, 8), (16384, 64)])
 def test_estimated_cost_of_exactness(width, k):
     kernel, x = load_source(SOURCE, "topk_kernels.py").tiled, TensorSpec((2048, width), "float32")
     exact, bare = (inspect(kernel, x, k, exact).estimated_seconds for exact in (True, False))

@@ -16,7 +16,7 @@ from lowering.targets.nki.selection import extent
 class Parameter:
     name: str
     outside: Buffer
-    inside: Buffer  # int32 where the values of an int64 tensor are known to fit
+    inside: Buffer  # a result has no gaps, and int64 is int32 where the values are known to fit
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,20 +61,23 @@ class Parameter:
         if not self._is_contiguous:
             text += f".permute({tuple(map(self._order.index, range(len(shape))))})"
         text += "" if shape else ".reshape(())"
+        if self.inside.strides != self.outside.strides:
+            layout = f"{shape}, {self.outside.strides}, dtype={self.outside.dtype}"
+            return f"{self.name}.new_empty_strided({layout}).copy_({text})"
         return text if text in (self.name, f"{self.name}.long()") else f"{text}.detach()"
 
     @property
     def _order(self) -> tuple[int, ...]:
-        dims, strides = range(len(self.outside.shape)), self.outside.strides
+        dims, strides = range(len(self.inside.shape)), self.inside.strides
         return tuple(dims if self._is_contiguous else sorted(dims, key=lambda d: -strides[d]))
 
     @property
     def _is_contiguous(self) -> bool:
-        return _fills_memory(self.outside.shape, self.outside.strides)
+        return _fills_memory(self.inside.shape, self.inside.strides)
 
     @property
     def _dense_shape(self) -> tuple[int, ...] | None:
-        buffer = self.outside
+        buffer = self.inside
         shape, strides = (tuple(n[d] for d in self._order) for n in (buffer.shape, buffer.strides))
         return shape if _fills_memory(shape, strides) else None
 

@@ -30,8 +30,10 @@ from lowering.schedules import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import PARTITIONS, TRN2, Engine
 from lowering.targets.nki.instructions import ACTIVATIONS, Instruction
-from lowering.targets.nki.layout import Layout
+from lowering.targets.nki.layout import Layout, covered
 
+# NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
+MOST_UNROLLED = 16384
 MATMUL_COLUMNS = TRN2.matmul_columns
 # Assumed. It only breaks ties, in favour of the shorter program.
 _SECONDS_PER_INSTRUCTION = 5e-9
@@ -45,13 +47,13 @@ class Estimate:
         self.instructions: list[float] = []  # for each phase, in one trip of its innermost loop
         self._busy: dict[Engine, float] = defaultdict(float)
         self._bytes: Counter[Phase | None] = Counter()  # None for tiles that outlast their phase
-        self._issued = 0.0
+        self._issued = self._direct_transfers = 0.0
         steps, resident = 1, set()
         for phase in phases:
             columns = layout.column_loops(phase)
             loops, issued = (*layout.row_loops, *columns), self._issued
             for value in _computed_in(phase):
-                is_streamed = any(axis in columns for axis in _covered(value))
+                is_streamed = any(axis in columns for axis in covered(value))
                 if is_streamed or value not in resident:
                     self._phase = phase if is_streamed else None
                     self._add(value, layout, loops)
@@ -59,14 +61,16 @@ class Estimate:
             trips = math.prod(map(layout.trips, loops))
             self.instructions.append((self._issued - issued) / trips)
             steps = max(steps, trips)
+        if self._issued > MOST_UNROLLED:  # so addresses are known only at run time
+            self._busy[Engine.sync] += self._direct_transfers * costs.DMA_DESCRIPTOR_SECONDS
         busiest, total = max(self._busy.values()), sum(self._busy.values())
         # The other engines' work hides behind the busiest's, but for one step.
         self.seconds = busiest + (total - busiest) / steps + self._issued * _SECONDS_PER_INSTRUCTION
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
     def _add(self, value: Value, layout: Layout, loops: Axes, steps: int = 1) -> None:
-        self._times = self._executions(_covered(value), loops) * steps
-        n = layout.width(_covered(value))
+        self._times = self._executions(covered(value), loops) * steps
+        n = layout.width(covered(value))
         if not isinstance(value, Const | Store | Positions | Stage):
             self._bytes[self._phase] += n * value.dtype.itemsize
         match value:
@@ -124,6 +128,8 @@ class Estimate:
             seconds *= costs.dma_transpose_slowdown(from_hbm=True)
         if index.lookups:
             self._busy[Engine.sync] += self._times * transfers * costs.DMA_DESCRIPTOR_SECONDS
+        else:
+            self._direct_transfers += self._times
         if isinstance(access, Store) and len(access.value.axes) < len(access.axes):
             self._bytes[self._phase] += size // rows
         self._busy[Engine.dma] += self._times * seconds
@@ -189,8 +195,3 @@ def _computed_in(phase: Phase) -> list[Value]:
 
     reached = walk(phase.members, stop=is_earlier)
     return [value for value in reached if isinstance(value, Dot) or not is_earlier(value)]
-
-
-def _covered(value: Value) -> Axes:
-    """The axes that computing a value runs over."""
-    return (*value.value.axes, *value.over) if isinstance(value, Reduce | TopK) else value.axes

@@ -17,6 +17,7 @@ from lowering.ir import (
     Index,
     Kernel,
     Load,
+    Reduce,
     Store,
     TopK,
     Value,
@@ -30,6 +31,7 @@ from lowering.targets.nki.chips import MAX_SEARCH_WIDTH, PARTITIONS
 
 MOST_FREE_AXES = 3
 MOST_LOOKUPS = 64  # in a tile's row: each takes a transfer of its own
+MOST_SEARCHES = 16  # rows in one partition of a tile: each takes instructions of its own
 DEPTH_TILE = 1024  # of a product whose operands do not fit whole
 WIDTHS = (MAX_SEARCH_WIDTH, 8192, 4096, 2048, 1024, 512, 128, 32, 8)
 
@@ -101,7 +103,7 @@ class Layout:
 def layouts(kernel: Kernel) -> Iterator[Iterator[Layout]]:
     """Families of layouts. Each goes from the widest tiles to the narrowest."""
     dot = kernel.dot
-    is_rowwise = any(isinstance(value, TopK | Gather) for value in kernel.values)
+    is_rowwise = any(isinstance(value, Gather) for value in kernel.values)
     for row in kernel.rows:
         if dot and row not in dot.batch_axes:
             for packs_rows in {False, not is_rowwise}:
@@ -115,6 +117,11 @@ def layouts(kernel: Kernel) -> Iterator[Iterator[Layout]]:
                 yield _family(*_folded(kernel, row), packs_rows=True)
     if not kernel.rows and not dot:
         yield _family(kernel, None, packs_rows=False)
+
+
+def covered(value: Value) -> Axes:
+    """The axes that computing a value runs over."""
+    return (*value.value.axes, *value.over) if isinstance(value, Reduce | TopK) else value.axes
 
 
 def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis]:
@@ -145,17 +152,23 @@ def _family(
     columns = without(reversed(order), kernel.rows)
     by_priority = without(dict.fromkeys([*searched, *columns, *reversed(order)]), fixed)
     across = (partition, *(kernel.dot.over if kernel.dot else ()))
-    shapes = {frozenset(value.axes).difference(across) for value in kernel.values}
+    shapes = {frozenset(covered(value)).difference(across) for value in kernel.values}
     lookups = {
         frozenset(axis for found in value.index.lookups for axis in found.axes).difference(across)
         for value in kernel.values
         if isinstance(value, Load)
+    }
+    searches = {
+        frozenset(without(stage.axes, filter(None, [stage.rank, partition])))
+        for stage in kernel.stages
+        if isinstance(stage, TopK)
     }
     previous = None
     for width in WIDTHS:
         tiles = dict(fixed)
         limits = [(shape, width) for shape in shapes]
         limits += [(shape, MOST_LOOKUPS) for shape in lookups]
+        limits += [(shape, MOST_SEARCHES) for shape in searches]
         for axis in by_priority:
             room = min((_room(shape, tiles, n) for shape, n in limits if axis in shape), default=1)
             tiles[axis] = _even_tile(axis.size, room)

@@ -10,12 +10,10 @@ from lowering.refusal import Refusal
 from lowering.schedules import Constraint, Grid, MatrixUnit, Schedule, Tiling, Vector, phases
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
-from lowering.targets.nki.estimate import Estimate
+from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
 from lowering.targets.nki.layout import Layout, layouts
 from lowering.targets.nki.selection import Spans, select_instructions
 
-# NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
-MOST_UNROLLED = 16384
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LAUNCH_SECONDS = 20e-6  # assumed: what a split has to save for each kernel that it adds
 _SHORTEST_SPLIT = 32

@@ -89,6 +89,25 @@ def _without_limits(kernel: Kernel) -> Kernel:
     return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
 
 
+def _without_gaps(store: ir.Store) -> tuple[Buffer, Index]:
+    """A kernel has to write all of a result, but a slice may have been folded into this one."""
+    buffer = store.buffer
+    dense, filled = {}, 1
+    for stride, size in sorted(zip(buffer.strides, buffer.shape, strict=True)):
+        if size > 1:
+            dense[stride], filled = filled, filled * size
+    if filled == extent(buffer):
+        return buffer, store.index
+
+    def closed(stride: int) -> int:
+        unit = max(each for each in dense if stride % each == 0)
+        return stride // unit * dense[unit]
+
+    strides = tuple(dense.get(stride, 1) for stride in buffer.strides)
+    index = Index({axis: closed(stride) for axis, stride in store.index.strides.items()})
+    return replace(buffer, strides=strides), index
+
+
 class _Selector:
     """A float or a boolean becomes one value, and an integer its limbs."""
 
@@ -108,13 +127,13 @@ class _Selector:
                 self.results[value] = self._select(value)
 
     def store(self, store: ir.Store) -> ir.Store:
-        buffer, x = store.buffer, self.results[store.value]
+        (buffer, index), x = _without_gaps(store), self.results[store.value]
         if not _is_integer(buffer.dtype):
-            return replace(store, value=self.f.convert(x[0], buffer.dtype))
+            return ir.Store(buffer, index, self.f.convert(x[0], buffer.dtype))
         if buffer.dtype == torch.int64 and self.i.fits(x, torch.int32):
-            self.result_spans[buffer] = self.i.span(x)
+            self.result_spans[store.buffer] = self.i.span(x)
             buffer = replace(buffer, dtype=torch.int32)
-        return ir.Store(buffer, store.index, self.i.pack(x, buffer.dtype))
+        return ir.Store(buffer, index, self.i.pack(x, buffer.dtype))
 
     def _select(self, value: Value) -> Limbs:
         f, i, results = self.f, self.i, self.results

@@ -226,7 +226,9 @@ def _scanned_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     balance = _write_keys(keys, data, nan_key, largest)
     if largest and k > 8:
         # A -inf that makes the cut is in the first k columns: lift those above the marker.
-        nisa.tensor_scalar(keys[:, 0:k], keys[:, 0:k], nl.maximum, -_LARGEST)
+        # As unsigned integers, no other key lies beyond -_LARGEST.
+        head, limit = keys.view(nl.uint32)[:, 0:k], _filled((rows, 1), -_LARGEST).view(nl.uint32)
+        nisa.tensor_tensor(head, head, limit.broadcast(1, k), nl.minimum, nisa.engine.gpsimd)
 
     columns = nl.ndarray((rows, ranks), nl.uint32)
     for rank in range(0, ranks, 8):

@@ -1,0 +1,100 @@
+"""The launch path for Neuron devices, with the simulator standing in for the SDK."""
+
+import inspect
+import runpy
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from accel_backend.errors import BuildError
+from accel_backend.nki import sdk, simulated
+from accel_backend.nki.simulator.launch import Kernel
+from accel_backend.options import Options
+from accel_backend.runtime import Runtimes
+from benchmarks import neuron
+from tests.nki.kernels import explain, whole
+
+
+class NeuronDevice(str):
+    type = "neuron"
+
+
+def best(x):
+    return (x.T * 2).topk(3)
+
+
+def assert_is_best(results, x):
+    floats_first = sorted(results, key=lambda result: not result.is_floating_point())
+    torch.testing.assert_close(floats_first, list(best(x)))
+
+
+def program_of(fn, *args):
+    (kernel,) = explain(fn, *args).kernels
+    return kernel._launch.program
+
+
+@pytest.fixture(params=[torch.device("xla"), NeuronDevice("neuron")], ids=str)
+def runtime(request):
+    return Runtimes(Options())[request.param]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Stands in for the SDK, whose kernels take torch tensors and are parsed from their files."""
+    seen, simulate = [], Kernel.__call__
+
+    def call(kernel, *tensors):
+        assert "nisa.dma_copy" in inspect.getsource(kernel.function)
+        assert all(x.is_contiguous() and x.dtype != torch.int64 for x in tensors)
+        seen.append(kernel.cores)
+        return tuple(map(torch.from_numpy, simulate(kernel, *(x.numpy() for x in tensors))))
+
+    monkeypatch.setattr(Kernel, "__call__", call)
+    monkeypatch.setattr(sdk, "what_to_install", lambda device_type: None)
+    with simulated():
+        yield seen
+
+
+@pytest.mark.parametrize(
+    ("chip", "setting", "cores"), [("trn2", None, 2), ("trn2", "1", 1), ("trn1", None, 1)]
+)
+def test_launch(runtime, launches, monkeypatch, chip, setting, cores):
+    monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", chip)
+    monkeypatch.delenv("NEURON_LOGICAL_NC_CONFIG", raising=False)
+    if setting:
+        monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", setting)
+    x = torch.randn(300, 20).T
+    (launch,) = runtime.load([program_of(best, x)])
+    assert_is_best(launch(x), x)
+    assert launches == [cores]
+
+
+def test_a_missing_sdk_says_what_to_install(runtime):
+    program = program_of(best, whole(5, 4))
+    placeholders = {name: SimpleNamespace() for name in ("nki", "neuronxcc", "torch_neuronx")}
+    with mock.patch.dict(sys.modules, placeholders), pytest.raises(BuildError) as raised:
+        runtime.load([program])
+    assert "nki, neuronx-cc, torch-neuronx" in str(raised.value)
+    assert "pip install 'accel-backend[neuron]'" in str(raised.value)
+
+
+def test_a_standalone_module_needs_only_nki(nki_runtime, tmp_path):
+    x = torch.randperm(120).view(20, 6).bfloat16()
+    source = Runtimes(Options(target="nki"))[x.device].standalone(program_of(best, x))
+    assert "accel" not in source and "lowering" not in source
+    (tmp_path / "kernel.py").write_text(source)
+    assert_is_best(runpy.run_path(tmp_path / "kernel.py")["launch"](x), x)
+
+
+def test_the_command_for_a_trn_instance_checks_and_times(capsys):
+    assert neuron.main(["run", "moe_gate", "--device", "cpu", "--scale", "0.002"]) == 0
+    assert capsys.readouterr().out.split()[-5:-3] == ["moe_gate", "right"]
+
+
+def test_that_command_notices_a_wrong_result(capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: lambda x: fn(x) + 1)
+    assert neuron.main(["run", "amax_all", "--device", "cpu", "--scale", "0.001"]) == 1
+    assert "WRONG" in capsys.readouterr().out

@@ -1,0 +1,57 @@
+"""The workloads at full size, by the cost model. Nothing here is timed."""
+
+import pytest
+import torch
+
+from benchmarks import neuron
+from benchmarks.workloads import WORKLOADS
+from lowering.sizes import Sizes
+from lowering.targets.nki.chips import CHIPS, PARTITIONS
+from lowering.targets.nki.estimate import MOST_UNROLLED
+from tests.casekit import LargestTensor
+from tests.direct import capture, planned
+from tests.nki.kernels import explain
+
+# AWS's fully optimised tutorial matmul, by `python -m benchmarks.neuron compare`.
+AWS_MATMUL_SECONDS = 229.9e-6
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_fits_and_keeps_its_scores_on_chip(name):
+    fn, inputs = WORKLOADS[name].build(1.0)
+    report = explain(fn, *inputs)
+    assert report.kernels and not report.fallbacks
+    for kernel in report.kernels:
+        assert 0 < kernel.inspect("trn2").sbuf_bytes <= PARTITIONS * CHIPS["trn2"].sbuf_bytes
+    with LargestTensor() as largest:
+        fn(*(x.to("meta") for x in inputs))
+    assert report.intermediate_bytes <= largest.nbytes / 20
+
+
+@pytest.mark.parametrize("name", ["filtered_search", "knn_graph", "pointnet_pool"])
+def test_fusion_pays(name):
+    fn, inputs = WORKLOADS[name].build(1.0)
+    assert neuron.unfused_seconds(fn, *inputs) >= 1.5 * neuron.estimated_seconds(fn, *inputs)
+
+
+def test_matmul_is_as_fast_as_awss():
+    operands = [torch.zeros(1024, n, dtype=torch.float16) for n in (4096, 2048)]
+    (launch,) = planned(capture(lambda a, b: [a.T @ b], operands), operands, "nki").plan.launches
+    inspection = launch.runtime.inspect(launch.program, "trn2", Sizes())
+    assert inspection.estimated_seconds <= 1.1 * AWS_MATMUL_SECONDS
+
+
+def test_a_long_loop_is_rolled_at_little_cost():
+    def inspected(rows):
+        (kernel,) = explain(lambda x: x.topk(8), torch.zeros(rows, 16)).kernels
+        return kernel.inspect("trn2")
+
+    short, long = inspected(2**14), inspected(2**18)
+    assert long.instructions < 1.5 * MOST_UNROLLED < 16 * short.instructions
+    assert long.estimated_seconds < 1.2 * 16 * short.estimated_seconds
+
+
+def test_an_unknown_chip_is_an_error():
+    (kernel,) = explain(lambda x: x + 1, torch.zeros(4)).kernels
+    with pytest.raises(ValueError, match="trn1, trn2, trn3"):
+        kernel.inspect("sm_90")
