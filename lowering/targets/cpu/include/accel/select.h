@@ -104,7 +104,7 @@ INLINE O(pool) O(pool_start)(KEY *memory, i64 k) {
     return (O(pool)){memory, 0, k, O(bar)(K(splat)(SIGN))[0]};
 }
 
-static __attribute__((noinline)) void O(pool_thin)(O(pool) *pool) {
+static NOINLINE void O(pool_thin)(O(pool) *pool) {
     const i64 k = pool->k;
     KEY floor;
     pool->count = K(keep_best)(pool->keys, pool->keys + ROOM(k), pool->count, k, k + k / 4, &floor);
@@ -173,7 +173,7 @@ INLINE O(pools) O(pools_start)(KEY *memory, i64 k) {
     return all;
 }
 
-static __attribute__((noinline)) void O(pools_append)(
+static NOINLINE void O(pools_append)(
     O(pools) *all, VALUES v, i64 position, unsigned lanes) {
     const KEYS keys = O(keys)(v), tags = O(tags)(v, K(splat)(position));
     for (; lanes; lanes &= lanes - 1) {

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)
