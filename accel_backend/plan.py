@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from accel_backend.duplicates import remove_duplicates
 from accel_backend.liveness import Demand
 from accel_backend.partition import Partition, RefusedFusion
 from accel_backend.runtime import Runtime, Runtimes
@@ -71,6 +72,7 @@ class Plan:
 
 def make_plan(graph: Graph, symbols: Symbols, runtimes: Runtimes) -> Plan:
     """Plan, and plan again without whatever a target turns out to refuse or to leave to torch."""
+    remove_duplicates(graph)
     withheld: dict[Node, str] = {}
     trials = Trials()
     while True:

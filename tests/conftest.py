@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out unless --slow is given")
+    config.addinivalue_line("markers", "quick_on(*targets): slow on the others, unless asked for")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,7 +31,10 @@ def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames and not any(
         "target" in marker.args[0] for marker in metafunc.definition.iter_markers("parametrize")
     ):
-        metafunc.parametrize("target", metafunc.config.getoption("target") or TARGETS)
+        marker = metafunc.definition.get_closest_marker("quick_on")
+        quick = marker.args if marker else TARGETS
+        default = [pytest.param(t, marks=() if t in quick else pytest.mark.slow) for t in TARGETS]
+        metafunc.parametrize("target", metafunc.config.getoption("target") or default)
 
 
 @pytest.fixture(scope="session", autouse=True)

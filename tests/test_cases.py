@@ -11,6 +11,7 @@ SELECTIONS = {f"aten.{op}" for op in ("topk", "amax", "amin", "argmax", "argmin"
 SELECTIONS |= {"aten.where", "aten.masked_fill"}
 
 
+@pytest.mark.quick_on("cpu", "triton", "nki")
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.raises])
 def test_matches_eager(name, target):
     case = CASES[name]

@@ -56,6 +56,16 @@ def test_unused_results_are_not_stored():
     assert [buffer.dtype for buffer in launch.program.kernel.outputs] == [torch.int64]
 
 
+def test_repeated_work_is_done_once_but_results_stay_apart():
+    def fn(x):
+        return [x.topk(3).values + 1, x.topk(3).values + 1.0, x.topk(3)[1] + 1, x.topk(3)[1] + 1]
+
+    x = torch.randn(4, 50)
+    compiled = run_directly(fn, x)
+    assert sum(len(launch.program.kernel.stages) for launch in compiled.plan.launches) == 1
+    assert len({y.data_ptr() for y in compiled(x)}) == 4
+
+
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
     def fn(x):
         for step in range(250):
@@ -184,7 +194,7 @@ def test_k_that_outgrows_a_dynamic_row_raises():
             compiled(torch.randn(3, 5))
 
 
-QUICK = ("llama", "bert")
+QUICK = ("llama",)
 # Sums into rows that data picks have no fused form.
 BACKWARD_IN_EAGER = {"aten.embedding_dense_backward", "aten.index_put"}
 

@@ -1,12 +1,13 @@
 """However a workload is spelled, it fuses: few kernels, no fallback, and no scores in memory."""
 
+from functools import cache
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from tests.casekit import StableTopk, difference
 from tests.direct import capture, planned
-from tests.harness import INTERPRETED
 from tests.spellings import SPELLINGS, described
 
 MOST_KERNELS = 3
@@ -18,10 +19,16 @@ BEYOND_NKI = {"topk_of_integers", "topk_of_doubles", "hamming", "mean_pool"}  # 
 BEYOND_NKI |= {"grouped_router", "repetition_penalty"}  # fused, but with larger intermediates
 
 
-def compiled(name, target, full_size):
+@cache
+def captured(name, full_size):
     fn, descriptions = SPELLINGS[name]
     tensors = [described(text, full_size) for text in descriptions]
     module = capture(lambda *args: tree_leaves(fn(*args)), tensors, functional=True)
+    return module, () if full_size else tensors  # static sizes are planned without the inputs
+
+
+def compiled(name, target, full_size):
+    module, tensors = captured(name, full_size)
     return planned(module, tensors, target), tensors
 
 
@@ -30,6 +37,7 @@ def largest_bytes(module):
     return max(x.untyped_storage().nbytes() for x in examples if isinstance(x, torch.Tensor))
 
 
+@pytest.mark.quick_on("cpu", "triton", "nki")
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_fuses_at_full_size(name, target):
     if target == "nki" and name in BEYOND_NKI:
@@ -40,10 +48,9 @@ def test_fuses_at_full_size(name, target):
     assert result.plan.intermediate_bytes() <= INTERMEDIATE_SHARE * largest_bytes(result.module)
 
 
+@pytest.mark.quick_on("ir-split")
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_matches_eager(name, target, request):
-    if target not in INTERPRETED and not request.config.getoption("slow"):
-        pytest.skip("each kernel has to be built: needs --slow")
+def test_matches_eager(name, target):
     result, tensors = compiled(name, target, full_size=False)
     with StableTopk():
         want = tree_leaves(SPELLINGS[name][0](*tensors))

@@ -9,12 +9,14 @@ from tests.harness import check
 NEAR_TIES = 0.002  # the share of results that a last-bit difference in a score may reorder
 
 
+@pytest.mark.quick_on("cpu", "triton", "nki")
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(name, target):
     fn, inputs = WORKLOADS[name].build(0.01)
     check(fn, inputs, target=target, slack=NEAR_TIES)
 
 
+@pytest.mark.quick_on("cpu")
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name, target):
     model, inputs = MODELS[name](True)
