@@ -23,9 +23,9 @@ from lowering.targets.nki.target import NkiTarget, launchable
 
 
 class NkiRuntime(Runtime):
-    target = NkiTarget()
-
     def __init__(self, device: torch.device) -> None:
+        # `set_float32_matmul_precision` sets this too, and unlike its getter it cannot raise.
+        self.target = NkiTarget(tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
         self._device = device
         if device.type == "cpu":
             self.note = "NKI kernels run on the simulator, since the tensors are on the CPU"
@@ -44,7 +44,9 @@ class NkiRuntime(Runtime):
         inputs, _ = parameters(program.schedule)
         specs = [TensorSpec(x.stored_shape, str(x.dtype).removeprefix("torch.")) for x in inputs]
         module = load_source(program.source, _label(program.source, program), arch)
-        return inspect(getattr(module, program.name), *(specs or [None]), chip=arch)
+        return inspect(
+            getattr(module, program.name), *(specs or [TensorSpec((1,), "float32")]), chip=arch
+        )
 
     def _module(self, source: str, program: Program) -> ModuleType:
         if self._device.type == "cpu":

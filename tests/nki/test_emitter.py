@@ -147,7 +147,7 @@ def test_a_product_too_deep_for_sbuf_is_summed_in_pieces():
     assert "for d0_tile in" in report.kernels[0].source
 
 
-@pytest.mark.parametrize(("width", "k"), [(3, 3), (16_385, 20), (4000, 4000), (20_000, 2048)])
+@pytest.mark.parametrize(("width", "k"), [(3, 3), (16_385, 20), (4000, 4000), (9001, 4096)])
 def test_topk_of_any_length(width, k):
     check(lambda x: x.topk(k), awkward(3, width), exact=True)
 
@@ -164,6 +164,19 @@ def test_an_index_out_of_range_raises(cores):
             index[200] = bad
             with pytest.raises(IndexError):
                 compiled(whole(5, 4), index)
+
+
+def test_tf32_follows_the_matmul_precision():
+    def product(precision):
+        torch._dynamo.reset()
+        torch.set_float32_matmul_precision(precision)
+        compiled = torch.compile(lambda a, b: a @ b, backend="accel", options={"target": "nki"})
+        return compiled(torch.full((4, 4), 1 + 2**-15), torch.eye(4))[0, 0].item()
+
+    try:
+        assert product("high") == 1
+    finally:
+        assert product("highest") == 1 + 2**-15
 
 
 def test_a_result_with_gaps():
@@ -197,10 +210,6 @@ def test_what_the_chip_lacks_runs_in_eager_with_a_reason(fn, dtype, reason):
     assert reason in fallback.reason
 
 
-@pytest.mark.parametrize(
-    ("fn", "shape", "reason"),
-    [(lambda x: x.topk(9000), (1, 40_000), "do not fit in SBUF")],
-)
-def test_limits(fn, shape, reason):
-    (fallback,) = explain(fn, torch.zeros(shape)).fallbacks
-    assert reason in fallback.reason
+def test_a_k_beyond_sbuf_runs_in_eager():
+    (fallback,) = explain(lambda x: x.topk(9000), torch.zeros(1, 40_000)).fallbacks
+    assert "do not fit in SBUF" in fallback.reason

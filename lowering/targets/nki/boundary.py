@@ -9,7 +9,7 @@ from lowering.sizes import contiguous_strides
 from lowering.targets.nki.instructions import words
 from lowering.targets.nki.nest import nki_type
 from lowering.targets.nki.planning import NkiSchedule
-from lowering.targets.nki.selection import extent
+from lowering.targets.nki.regular import extent
 
 
 @dataclass(frozen=True)

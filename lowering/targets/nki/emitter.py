@@ -21,14 +21,14 @@ _REDUCERS = {"sum": "nl.add", "max": "nl.maximum", "min": "nl.minimum"}
 
 
 class Emitter:
-    def __init__(self, schedule: NkiSchedule) -> None:
+    def __init__(self, schedule: NkiSchedule, tf32: bool) -> None:
         self.kernel = insert_broadcasts(schedule.layout.kernel)
         self.layout = replace(schedule.layout, kernel=self.kernel)
         names = schedule.kernel.buffer_names.values()
         self.names = dict(zip((*schedule.inputs, *self.kernel.outputs), names, strict=True))
         indexing = Indexing(self.kernel.stores, schedule.constraints)
         self.nest = Nest(self.layout, indexing, [Block()], Module())
-        product = schedule.matrix_unit and Product(schedule.matrix_unit, self.names)
+        product = Product(schedule.matrix_unit, self.names, tf32) if schedule.matrix_unit else None
         self.values = Elementwise(self.nest, self.kernel.stores, self.names, product)
 
     def body(self) -> list[str]:

@@ -69,6 +69,8 @@ class Estimate:
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
     def _add(self, value: Value, layout: Layout, loops: Axes, steps: int = 1) -> None:
+        if isinstance(value, Instruction) and value.op in ("bits", "check"):
+            return  # another name for a tile
         self._times = self._executions(covered(value), loops) * steps
         n = layout.width(covered(value))
         if not isinstance(value, Const | Store | Positions | Stage):
@@ -93,8 +95,6 @@ class Estimate:
                 self._work(Engine.gpsimd, costs.gather_cycles(n))
             case Instruction(op) if op in ACTIVATIONS:
                 self._work(Engine.scalar, n)
-            case Instruction("bits" | "check"):
-                pass
             case Instruction(_, (source, Const())) if source.dtype.itemsize == 2:
                 half = value.dtype.itemsize == 2
                 self._work(Engine.vector, costs.unary_cycles(TRN2, n, half=half))
@@ -174,8 +174,8 @@ class Estimate:
         self._bytes[None] += 8 * k * searches
         # Keys and columns, in the larger of the two searches; a merge also has its pool.
         keys = max(n, 2 * k * is_merged) * (12 if topk.dtype == torch.int32 else 4)
-        columns = k * (16 if topk.dtype == torch.int32 else 4) + 20 * k * is_merged
-        blocks = 8 * min(n, 2048) + 9 * min(k, 256)
+        columns = k * (16 if topk.dtype == torch.int32 else 4) + 16 * k * is_merged
+        blocks = 5 * min(n, 2048) + 9 * min(k, 256)
         reordered = n * searches * topk.dtype.itemsize if len(topk.value.axes) > 2 else 0
         self._bytes[self._phase] += keys + columns + blocks + reordered
 

@@ -163,6 +163,7 @@ def _family(
         for stage in kernel.stages
         if isinstance(stage, TopK)
     }
+    least = {s.over[-1]: s.k for s in kernel.stages if isinstance(s, TopK) and s.over}
     previous = None
     for width in WIDTHS:
         tiles = dict(fixed)
@@ -171,7 +172,7 @@ def _family(
         limits += [(shape, MOST_SEARCHES) for shape in searches]
         for axis in by_priority:
             room = min((_room(shape, tiles, n) for shape, n in limits if axis in shape), default=1)
-            tiles[axis] = _even_tile(axis.size, room)
+            tiles[axis] = max(_even_tile(axis.size, room), min(least.get(axis, 1), room, axis.size))
         layout = Layout(kernel, partition, order, tiles)
         if tiles != previous and _is_legal(layout, shapes):
             yield layout

@@ -14,9 +14,10 @@ from lowering.targets.nki.nest import Block, Nest, Tile
 
 
 class Product:
-    def __init__(self, unit: MatrixUnit, buffer_names: Mapping[Buffer, str]) -> None:
+    def __init__(self, unit: MatrixUnit, buffer_names: Mapping[Buffer, str], tf32: bool) -> None:
         self._unit = unit
         self._buffer_names = buffer_names
+        self._tf32 = tf32
         self._operands: dict[Value, tuple[str, Block]] = {}
 
     def __call__(self, nest: Nest, dot: Dot, dtype: torch.dtype) -> Tile:
@@ -55,7 +56,11 @@ class Product:
             def step() -> None:
                 tile = Elementwise(place, [factor], self._buffer_names).tile(factor)
                 tile = place.converted(tile, factor.dtype, place.free(factor.axes))
-                place.write(f"{name}.append({tile.name})")
+                operand = tile.name
+                if self._tf32 and factor.dtype == torch.float32:
+                    operand += ".view(nl.tfloat32)"
+                    place.issue("tensor_copy", operand, tile.name)
+                place.write(f"{name}.append({operand})")
 
             place.write(f"{name} = []")
             place.loops((nest.layout.depth,), step)

@@ -1,6 +1,5 @@
 """Instruction selection: rewrites a kernel with the operators and types that the chip has."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -9,11 +8,11 @@ import torch
 from lowering import ir
 from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
 from lowering.ir.dtypes import HALVES, extremes
-from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
 from lowering.targets.nki.floats import Floats
 from lowering.targets.nki.instructions import Columns, Count, stored_as, words
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
+from lowering.targets.nki.regular import extent, without_gaps, without_limits
 
 Spans = Mapping[Buffer, tuple[int, int]]
 
@@ -46,66 +45,10 @@ def select_instructions(kernel: Kernel, spans: Spans) -> Selection:
     """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
     if any(extent(buffer) * words(buffer.dtype) >= 2**31 for buffer in kernel.buffer_names):
         raise Refusal("NKI counts in 32 bits, so a tensor has fewer than 2**31 elements")
-    selector = _Selector(_without_limits(kernel), spans)
+    selector = _Selector(without_limits(kernel), spans)
     stores = tuple(map(selector.store, selector.kernel.stores))
     inputs = tuple(selector.narrowed.get(buffer, buffer) for buffer in kernel.inputs)
     return Selection(replace(kernel, stores=stores), inputs, selector.result_spans)
-
-
-def extent(buffer: Buffer) -> int:
-    """The elements from a buffer's first to its last."""
-    return 1 + sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True))
-
-
-def _without_limits(kernel: Kernel) -> Kernel:
-    """Make the parts of a split equally long, since they lie side by side on the partitions.
-
-    All but the last then run on into the next, which a sum or a ranking has to mask.
-    """
-    cut = next((axis for axis in kernel.axes if axis.limit is not None), None)
-    if cut is None:
-        return kernel
-    part = next(axis for axis in kernel.rows if axis.symbol in cut.length.free_symbols)
-    whole = Axis(cut.size, cut.name, serial=cut.serial)
-
-    def compare(op: str, axis: Axis, number: int) -> Value:
-        return ir.Map(op, (ir.Iota(Index.of(axis)), ir.Const(number, torch.int64)))
-
-    length = int(cut.length.subs(part.symbol, 0))
-    is_own = ir.Map("or", (compare("lt", whole, length), compare("eq", part, part.size - 1)))
-
-    def mask(_: Value, stage: Value) -> Value:
-        match stage:
-            case ir.Reduce(over, value, ir.SUM) if whole in over:
-                filler: float = 0
-            case ir.TopK(over, value, rank, largest) if whole in over and rank:
-                filler = extremes(value.dtype)[not largest]
-                filler = math.nan if filler == math.inf and not stage.nan_first else filler
-            case _:
-                return stage
-        return replace(stage, value=ir.Map("where", (is_own, value, ir.Const(filler, value.dtype))))
-
-    rewrite = Rewriter({cut: Index({whole: 1})}, mask)
-    return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
-
-
-def _without_gaps(store: ir.Store) -> tuple[Buffer, Index]:
-    """A kernel has to write all of a result, but a slice may have been folded into this one."""
-    buffer = store.buffer
-    dense, filled = {}, 1
-    for stride, size in sorted(zip(buffer.strides, buffer.shape, strict=True)):
-        if size > 1:
-            dense[stride], filled = filled, filled * size
-    if filled == extent(buffer):
-        return buffer, store.index
-
-    def closed(stride: int) -> int:
-        unit = max(each for each in dense if stride % each == 0)
-        return stride // unit * dense[unit]
-
-    strides = tuple(dense.get(stride, 1) for stride in buffer.strides)
-    index = Index({axis: closed(stride) for axis, stride in store.index.strides.items()})
-    return replace(buffer, strides=strides), index
 
 
 class _Selector:
@@ -127,7 +70,7 @@ class _Selector:
                 self.results[value] = self._select(value)
 
     def store(self, store: ir.Store) -> ir.Store:
-        (buffer, index), x = _without_gaps(store), self.results[store.value]
+        (buffer, index), x = without_gaps(store), self.results[store.value]
         if not _is_integer(buffer.dtype):
             return ir.Store(buffer, index, self.f.convert(x[0], buffer.dtype))
         if buffer.dtype == torch.int64 and self.i.fits(x, torch.int32):

@@ -32,6 +32,9 @@ class NkiTarget(Target):
     limits = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16)
     static_shapes = True
 
+    def __init__(self, tf32: bool = False) -> None:
+        self._tf32 = tf32  # whether the operands of float32 products may be rounded to it
+
     def check(self, value: Value) -> None:
         check_value(value)
 
@@ -40,7 +43,7 @@ class NkiTarget(Target):
 
     def emit(self, schedule: Schedule, name: str) -> str:
         assert isinstance(schedule, NkiSchedule)
-        emitter = Emitter(schedule)
+        emitter = Emitter(schedule, self._tf32)
         body = emitter.body()
         by_module = groupby(sorted(emitter.nest.module.routines), key=lambda routine: routine[0])
         return _render(

@@ -9,7 +9,7 @@ from lowering.ir import Axes, Buffer, Index, Iota, Load, Store, Value, without
 from lowering.sizes import Size, as_python, normal, symbol
 from lowering.targets.nki.instructions import words
 from lowering.targets.nki.nest import Block, Nest, Pattern, Tile, call, merged, text
-from lowering.targets.nki.selection import extent
+from lowering.targets.nki.regular import extent
 
 
 def load(nest: Nest, value: Load, name: str, lookups: Mapping[Value, Tile]) -> Tile:
