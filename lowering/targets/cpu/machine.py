@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from lowering.sizes import round_up
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -14,3 +16,7 @@ class Machine:
     multiplies_pairs: bool = False  # of bfloat16, in one instruction
     # Types whose large products torch's own library does faster on this processor.
     library_types: frozenset[torch.dtype] = frozenset()
+
+    def is_filled_by(self, tasks: int) -> bool:
+        """Whether tasks of equal size leave the threads little idle time."""
+        return tasks >= 0.85 * round_up(tasks, self.threads)

@@ -8,13 +8,12 @@ from lowering.ir import Kernel, TopK, Value, volume
 from lowering.ir.dtypes import NAMES
 from lowering.passes.legality import FusionLimits
 from lowering.schedules import Schedule
-from lowering.sizes import Size, Sizes, ceil_div, floor_div, product
+from lowering.sizes import Size, Sizes, ceil_div, product
 from lowering.targets.base import Target, provenance
 from lowering.targets.cpu.accumulators import Order
 from lowering.targets.cpu.code import Code, c_size, element_name
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.schedule import (
-    DEPTH_PER_ELEMENT,
     WORTH_A_LAUNCH,
     CpuSchedule,
     schedule_kernel,
@@ -81,7 +80,7 @@ class CpuTarget(Target):
             stored=NAMES[plan.stored_type] if plan else None,
             body=code.lines,
             tasks=c_size(tasks),
-            work=c_size(_work(schedule)),
+            work=c_size(sum(schedule.work.values())),
         )
 
 
@@ -98,11 +97,3 @@ def _locate_task(schedule: CpuSchedule, code: Code) -> Size:
         text += f" * {level.constraint.size}" if level.constraint.size != 1 else ""
         code(f"const i64 {level.counter} = {text};")
     return product(counts)
-
-
-def _work(schedule: CpuSchedule) -> Size:
-    dot = schedule.kernel.dot
-    work = sum(
-        volume(nest.axes) * (4 if nest.topk else 1) for phase in schedule.nests for nest in phase
-    )
-    return work + (floor_div(volume((*dot.axes, *dot.over)), DEPTH_PER_ELEMENT) if dot else 0)

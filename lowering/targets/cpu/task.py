@@ -22,8 +22,8 @@ from lowering.targets.cpu.expressions import needed, plain
 from lowering.targets.cpu.loops import Loops, States
 from lowering.targets.cpu.nests import Nest, ending_with
 from lowering.targets.cpu.places import Place, Tile
-from lowering.targets.cpu.product_plan import ProductPlan
-from lowering.targets.cpu.products import write_product
+from lowering.targets.cpu.product.plan import ProductPlan
+from lowering.targets.cpu.product.writer import write_product
 from lowering.targets.cpu.schedule import CpuSchedule
 
 LONG_SUM = 512  # additions in each lane

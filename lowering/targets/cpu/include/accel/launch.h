@@ -34,7 +34,7 @@ INLINE int thread_number(void) { return 0; }
 // Waking the threads costs about as much as a few thousand elements. It is all or one, because
 // OpenMP ends the threads that a smaller team leaves out, and torch would have to start them again.
 INLINE int threads_for(i64 elements, i64 tasks, int threads) {
-    return tasks > 1 && elements >= 1 << 14 ? threads : 1;
+    return tasks > 1 && elements >= 1 << 13 ? threads : 1;
 }
 
 // Neighbouring tasks share a panel, so they go out in runs, which are still short enough to even

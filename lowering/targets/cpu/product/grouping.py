@@ -23,11 +23,9 @@ def promote_grouped(kernel: Kernel, sizes: Sizes) -> Kernel:
     found = {stage: dot for stage in kernel.stages if (dot := _as_dot(stage, sizes))}
     if not found:
         return kernel
-    if len(kernel.stages) > 1:
-        raise Refusal("a grouped product shares its kernel with no other stage")
-    ((stage, dot),) = found.items()
-    if not set(dot.axes) <= set(kernel.rows):
-        return kernel
+    stage, dot = next(iter(found.items()))
+    if len(kernel.stages) > 1 or not set(dot.axes) <= set(kernel.rows):
+        raise Refusal("a grouped product shares its kernel only with elementwise work")
     rewrite = Rewriter(change=lambda old, new: rewrite(dot) if old is stage else new)
     return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
 

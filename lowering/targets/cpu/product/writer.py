@@ -10,7 +10,7 @@ from lowering.targets.cpu.code import c_size
 from lowering.targets.cpu.loops import Loops
 from lowering.targets.cpu.nests import ending_with
 from lowering.targets.cpu.places import Place, Tile
-from lowering.targets.cpu.product_plan import Form, ProductPlan, lies_along
+from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along
 
 
 def write_product(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:

@@ -1,0 +1,74 @@
+"""How one product is laid out."""
+
+import enum
+from dataclasses import dataclass
+
+import torch
+
+from lowering.ir import Axes, Axis, Dot, Load, Stage, Store, Value, walk, without
+from lowering.ir.dtypes import arithmetic_type
+from lowering.schedules import Tiling
+from lowering.targets.cpu.nests import Nest, ending_with
+from lowering.targets.cpu.product.grouping import picker
+
+
+class Form(enum.Enum):
+    PLAIN = enum.auto()
+    PAIRED = enum.auto()  # bfloat16, two steps of the depth at a time
+    ALONG_DEPTH = enum.auto()  # few columns, so the lanes run along the depth instead
+    FEW_ROWS = enum.auto()  # the panel is the large factor, and passes through in shallow tiles
+
+
+@dataclass(frozen=True)
+class ProductPlan:
+    panel: Value
+    scalars: Value
+    columns: Axis  # of the panel, in the lanes
+    rows: Axis  # of the scalars
+    is_resident: bool  # whether a task holds its whole part of the product at once
+    block: tuple[int, int] = (1, 1)  # the rows, and the vectors of columns, in registers
+    tile_rows: int | None = None  # None for all
+    tile_columns: int | None = None
+    tile_depth: int | None = None
+    keeps_panel: bool = True  # whole in depth, for the next tile
+    form: Form = Form.PLAIN
+    picker: Value | None = None  # picks the scalars' matrix for each column of a grouped product
+
+    @property
+    def stored_type(self) -> torch.dtype:
+        """In which the scalars are read."""
+        widens = self.form in (Form.PAIRED, Form.ALONG_DEPTH)
+        return self.scalars.dtype if widens else arithmetic_type(self.scalars.dtype)
+
+    def sums_layout(self, dot: Dot) -> Axes:
+        last = (self.rows, self.columns)
+        return ending_with(dot.axes, *(last[::-1] if self.form is Form.ALONG_DEPTH else last))
+
+    def reads_scalars_in_place(self, dot: Dot) -> bool:
+        return self.scalars.dtype == self.stored_type and lies_along(self.scalars, dot, dot.over[0])
+
+    def tile(self, axis: Axis) -> int | None:
+        return {self.rows: self.tile_rows, self.columns: self.tile_columns}.get(axis, 1)
+
+
+def stream_order(plan: ProductPlan, axes: Axes, nests: list[Nest]) -> list[Tiling]:
+    """The panel's axes go outermost, except that a topk must see each of its rows in order."""
+    ranked = next((nest.over for nest in nests if nest.topk and nest.reads_product), ())
+    ordered = [*sorted(without(axes, ranked), key=lambda a: a not in plan.panel.axes), *ranked]
+    return [Tiling(axis, size) for axis in ordered if axis in axes and (size := plan.tile(axis))]
+
+
+def lies_along(operand: Value, dot: Dot, axis: Axis) -> bool:
+    """Whether the product can use the user's tensor as it is, stepping along `axis`."""
+    if not isinstance(operand, Load) or len(dot.over) != 1:
+        return False
+    if not operand.index.lookups.keys() <= {picker(dot)}:
+        return False
+    return operand.index.stride(axis) == 1
+
+
+def unit_axes(root: Value) -> set[Axis | None]:
+    """Along which the full-sized tensors of a value lie. None stands for one that is gathered."""
+    values = walk([root], stop=lambda value: isinstance(value, Stage))
+    indices = (v.index for v in values if isinstance(v, Load | Store) and v.axes == root.axes)
+    return {next((a for a, s in index.strides.items() if s == 1), None) for index in indices}
