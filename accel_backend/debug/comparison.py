@@ -57,13 +57,17 @@ class Eager(torch.overrides.TorchFunctionMode):
     def round_otherwise(self, x: Any, is_sum: bool) -> None:
         if isinstance(x, torch.Tensor) and x.is_floating_point():
             error = ROUNDING[x.dtype]
-            if is_sum and x.is_cuda and torch.get_float32_matmul_precision() != "highest":
+            if is_sum and allows_tf32():
                 error = max(error, ROUNDING[torch.float16])
             size = x.abs().nan_to_num(0, 0) + (typical_size(x) if is_sum else 0)
             x += size * error * self.noise(x)
 
     def noise(self, x: torch.Tensor) -> torch.Tensor:
         return torch.randn(x.shape, generator=self.generator).to(x.device)
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def typical_size(x: torch.Tensor) -> float:

@@ -62,6 +62,7 @@ def script(
         module=launch.runtime.standalone(launch.program).strip(),
         comparison=inspect.getsource(comparison).partition("import torch\n")[2].strip(),
         reference=reference.source(sizes),
+        allows_tf32=comparison.allows_tf32(),
         inputs=inputs,
         calls=calls,
         results=[names[buffer] for buffer in reference.outputs],

@@ -69,6 +69,16 @@ def test_right_kernels_pass(name, caplog):
     assert "agrees with eager" in caplog.text
 
 
+def test_a_product_in_tf32_passes_where_it_is_allowed(caplog):
+    torch.set_float32_matmul_precision("high")
+    try:
+        with caplog.at_level(logging.DEBUG, "accel_backend.debug"):
+            verified(lambda a: (a @ a.T).topk(4), {"target": "nki"})(torch.randn(40, 64))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert "agrees with eager" in caplog.text
+
+
 def test_dynamic_sizes_and_backward_kernels_are_verified(caplog):
     def fn(x, weight):
         return F.layer_norm(x, (24,), weight).flatten().view(x.shape[0], -1).topk(2).values
