@@ -67,6 +67,8 @@ class Interpreter:
                 stack.callback(interpreter._patch_lang(function).restore)
             for owner, name, replacement in (
                 (triton.JITFunction, "__call__", Interpreter._call),
+                (tl, "sort", self._sort),
+                (tl, "bitonic_merge", self._merge),
                 (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
                 (interpreter.ReduceOps, "generic_reduce", Interpreter._reduce),
                 (interpreter.ReduceOps, "sum", Interpreter._sum),
@@ -107,6 +109,22 @@ class Interpreter:
         data = block.handle.data
         total = data.sum(reduction.axis, data.dtype, keepdims=reduction.keep_dims)
         return reduction.to_tensor(total, block.dtype)
+
+    @staticmethod
+    def _sort(block: Any) -> Any:
+        """Of integers, for which NumPy gives what Triton's network does, far sooner."""
+        assert block.dtype.is_int()
+        data = np.sort(block.handle.data)
+        return tl.tensor(interpreter.TensorHandle(data, block.dtype), block.type)
+
+    @staticmethod
+    def _merge(block: Any, descending: bool) -> Any:
+        """Triton's network, so that a row that is not bitonic still comes out unsorted."""
+        data, gap = block.handle.data, block.handle.data.shape[-1]
+        while gap := gap // 2:
+            pairs = np.sort(data.reshape(-1, 2, gap), 1)
+            data = (pairs[:, ::-1] if descending else pairs).reshape(data.shape)
+        return tl.tensor(interpreter.TensorHandle(data, block.dtype), block.type)
 
     @staticmethod
     def _numbers(handle: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from accel_backend.runtime.triton.inspection import SHARED_BYTES
 from benchmarks.workloads import WORKLOADS
 from tests.harness import explain
 
-QUICK = {("filtered_search", arch) for arch in SHARED_BYTES} | {("topk_rows", "gfx942")}
+QUICK = {("moe_router", arch) for arch in SHARED_BYTES} | {("topk_rows", "gfx942")}
 
 
 @cache
