@@ -68,7 +68,8 @@ def screen(kernel: Kernel, sizes: Sizes, longer_than: int) -> list[Kernel] | Non
     length, k = volume(softmax.topk.over), softmax.topk.k
     widest = max(SHORTEST_GROUP, sizes.hint(length) // sizes.hint(k * READ_AGAIN))
     width = min(LONGEST_GROUP, 1 << (widest.bit_length() - 1))
-    if not (sizes.at_most(2 * k * width, length) and sizes.at_most(k, softmax.column.size)):
+    needs = ((2 * k * width, length), (2 * width, softmax.column.size), (k, softmax.column.size))
+    if not all(sizes.at_most(*pair) for pair in needs):
         return None
     summary = _summarise(softmax, width, kernel)
     values, positions = _select(softmax, width, summary)

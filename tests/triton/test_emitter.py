@@ -48,6 +48,17 @@ def test_one_plan_serves_nearby_sizes_and_a_longer_row_gets_another():
     assert plans == ["resident rounds", "resident merge"]
 
 
+@pytest.mark.parametrize(
+    "name", ["long_rows", "beam_search", pytest.param("long_softmax", marks=pytest.mark.slow)]
+)
+def test_a_split_plan_serves_other_lengths(name):
+    regime = REGIMES[name]
+    x, *rest = regime.inputs()
+    calls = [(x[..., : x.shape[-1] - cut].contiguous(), *rest) for cut in (0, 44)]
+    trace = check(regime.fn, *calls, target="triton", dynamic=True, exact=regime.exact)
+    assert [plan.launches[0].program.schedule.kind for plan in trace.plans] == ["split"]
+
+
 @pytest.mark.parametrize("bad", [-1, 6])
 def test_an_index_out_of_range_raises(bad):
     compiled = torch.compile(torch.gather, backend="accel", options={"target": "triton"})
