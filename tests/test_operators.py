@@ -149,6 +149,8 @@ def test_some_samples(name, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_all_samples(name, target, record_property):
+    if target == "nki" and name.endswith("with_dtype"):
+        pytest.skip("every sample is in float64, which the chip lacks")
     info = OPERATORS[name]
     samples = (sample for dtype in dtypes_of(name) for sample in samples_of(name, dtype))
     outcomes = Counter(outcome(info, sample, target) for sample in samples)

@@ -16,7 +16,7 @@ def test_workload(name, target):
     check(fn, inputs, target=target, slack=NEAR_TIES)
 
 
-@pytest.mark.quick_on("cpu")
+@pytest.mark.quick_on("cpu", "triton", "nki")
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name, target):
     model, inputs = MODELS[name](True)
