@@ -95,7 +95,6 @@ def _recognise(kernel: Kernel) -> _Softmax | None:
     holds = (
         (peak.reducer, total.reducer) == (MAX, SUM)
         and peak.over == total.over == (column,)
-        and set(topk.value.axes) == {*kernel.rows, *topk.over}
         and not any(set(topk.over) & set(v.axes) or v in (peak, total) for v in downstream)
         and not any(set(topk.over) & set(stage.over) for stage in later)
         and not any(isinstance(value, Gather) for value in walk([topk]))

@@ -150,6 +150,13 @@ REGIMES = {
         exact=False,
         quick=False,
     ),
+    "beam_search_in_two_steps": Regime(
+        "split, resident rounds rounds rounds rounds",
+        lambda x: x.log_softmax(-1).topk(3).values.flatten(1).topk(4),
+        lambda: (torch.randn(2, 3, 17000),),
+        exact=False,
+        quick=False,
+    ),
     "search": Regime("split insertion, resident rounds", search, searched(700, 24)),
     "search_in_bfloat16": Regime("streamed insertion", search, searched(300, 70, torch.bfloat16)),
     "nearest": Regime("streamed argmax", lambda a, b: (a @ b.T).min(1), factors(9, 7, 300)),

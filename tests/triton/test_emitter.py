@@ -71,6 +71,11 @@ def test_a_sum_of_int32_wraps():
     check(lambda x: x @ x, (torch.full([33], 1 << 14, dtype=torch.int32),), target="triton")
 
 
+def test_a_fusion_that_would_idle_the_gpu_is_refused():
+    report = explain(lambda x: x.amax(1).sum(), torch.zeros(512, 4000), target="triton")
+    assert len(report.kernels) == 2 and "too few programs" in str(report)
+
+
 def test_a_huge_k_goes_to_eager_with_the_reason():
     report = explain(lambda x: x.topk(9000), torch.zeros(9999), target="triton")
     assert [(each.op, each.reason) for each in report.fallbacks] == [

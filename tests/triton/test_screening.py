@@ -19,6 +19,10 @@ def negated(x):
     return (1 - x.log_softmax(1)).topk(3)
 
 
+def in_two_steps(x):
+    return x.log_softmax(-1).topk(3).values.flatten(1).topk(4)
+
+
 def logits(*shape):
     return whole(*shape, bound=40) / 4
 
@@ -39,6 +43,7 @@ def screening(monkeypatch):
     [
         (beams, hard_beams),
         (banned, lambda: (logits(5, 1001),)),
+        (in_two_steps, lambda: (torch.randn(5, 3, 900),)),
         (negated, lambda: (logits(5, 1024),)),
         (lambda x: x.softmax(1).topk(3), lambda: (logits(5, 700).bfloat16(),)),
     ],

@@ -1,5 +1,6 @@
 """From a kernel to its launches: whether to split it, and the settings of each launch."""
 
+import math
 from dataclasses import replace
 
 from lowering.ir import Axis, Index, InRange, Kernel, TopK, volume, without
@@ -49,11 +50,14 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     if kernel.dot and axis in kernel.dot.over:
         per_processor, shortest = 1, 256
     elif kernel.dot:
-        per_processor, shortest = 3, max(256, 32 * k)
+        depth = max(64, sizes.hint(volume(kernel.dot.over)))  # deeper scores outweigh their topk
+        per_processor, shortest = 3, max(256, 4 * k, 2048 * k // depth)
     elif any(reductions.wants_radix(topk, blocks) for topk in chosen):
         per_processor, shortest = 1, 32 * k
     elif chosen:
-        per_processor, shortest = reductions.BUSY_WARPS, max(2048 * length // work, 256, 32 * k)
+        balanced = math.isqrt(length * k) // 2  # one program merges the k of every part
+        per_processor = reductions.BUSY_WARPS
+        shortest = max(2048 * length // work, 256, 32 * k, balanced)
     else:
         per_processor, shortest = 4, max(64, 8192 * length // work)
     most = min(per_processor * gpu.processors // blocks.programs, length // shortest, MOST_PARTS)
@@ -88,6 +92,8 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, scale: float = 1) -> Trito
     methods = {topk: reductions.choose_method(topk, blocks, wide_tags) for topk in topks}
     if blocks.largest() > LARGEST_BLOCK:
         raise Refusal("its blocks would not fit in registers")
+    if _is_starved(blocks, gpu):
+        raise Refusal("too few programs would be left to fill the GPU")
     dot = kernel.dot
     order = products.lane_order(dot, blocks) if dot else kernel.axes
     return TritonSchedule(
@@ -115,6 +121,16 @@ def _with_alternatives(schedule: TritonSchedule, sizes: Sizes, gpu: Gpu) -> Trit
     distinct = {(each.warps, *each.blocks.values()): each for each in others if 0 < each.warps < 32}
     distinct.pop((schedule.warps, *schedule.blocks.values()), None)
     return replace(schedule, alternatives=tuple(distinct.values()))
+
+
+def _is_starved(blocks: Blocks, gpu: Gpu) -> bool:
+    """Whether a few programs would work through long rows that, unfused, could each have one."""
+    ranks = [topk.rank for topk in reductions.selections(blocks) if topk.rank]
+    kept = without(blocks.whole, ranks)
+    passes = (without(p.axes, blocks.grid) for p in blocks.phases if set(p.axes) & set(kept))
+    work = max((blocks.sizes.hint(volume(axes)) for axes in passes), default=0)
+    is_idle = 2 * blocks.programs < gpu.processors
+    return is_idle and blocks.volume(kept) > 1 and work > 2 * SHORTEST_SPLIT
 
 
 def _stores_dominate(kernel: Kernel, sizes: Sizes) -> bool:
