@@ -20,6 +20,11 @@ MOST_ELEMENTS = 20_000
 LARGEST_EXACT = 24  # the largest term that no sum or product here can round
 
 
+def extent(shape):
+    """The elements that a shape would have if none of its dimensions were empty."""
+    return math.prod(max(n, 1) for n in shape)
+
+
 def data(shape, dtype, layout, extreme, seed):
     generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, dtype)
     order = torch.randperm(len(shape), generator=generator).tolist()
@@ -89,7 +94,7 @@ class Writer:
 
     def write(self):
         shape = [self.pick(self.lengths) for _ in range(self.pick((2, 3, 2, 3, 1, 4, 0)))]
-        while math.prod(shape) > MOST_ELEMENTS:
+        while extent(shape) > MOST_ELEMENTS:
             shape[shape.index(max(shape))] = self.pick(LENGTHS[:7])
         self.unused.append(self.input(shape, self.dtype))
         for _ in range(self.pick((4, 6, 8, 11, 2))):
@@ -139,7 +144,7 @@ class Writer:
         except (RuntimeError, IndexError, ValueError, TypeError):
             results = None
         results = [results] if isinstance(results, torch.Tensor) else list(results or ())
-        if not results or any(y.numel() > 4 * MOST_ELEMENTS for y in results):
+        if not results or any(extent(y.shape) > 4 * MOST_ELEMENTS for y in results):
             self.program.inputs, self.values = inputs, values
             return
         names = [f"t{len(self.values) + i}" for i in range(len(results))]
@@ -285,7 +290,7 @@ def product(w, x, t):
         return f"{w.small(x)} @ {w.small(x)}.mT"
     batch = [n if w.chance(0.6) else 1 for n in t.shape[:-2]] * w.chance(0.4)
     shape = [t.shape[-1]] if w.chance(0.1) else [*batch, t.shape[-1], w.pick(w.lengths)]
-    if math.prod(shape) > 4 * MOST_ELEMENTS:
+    if extent(shape) > 4 * MOST_ELEMENTS:
         return None
     return f"{w.small(x)} @ {w.input(shape, str(t.dtype).removeprefix('torch.'))}"
 
