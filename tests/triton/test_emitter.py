@@ -10,7 +10,7 @@ from lowering.targets.triton import tiling
 from tests.casekit import StableTopk, difference
 from tests.harness import check, explain, traced
 from tests.test_properties import explore
-from tests.triton.regimes import REGIMES, described, hard_rows, top
+from tests.triton.regimes import REGIMES, described, hard_rows, top, whole
 
 
 def test_offsets_past_two_to_the_31():
@@ -69,6 +69,11 @@ def test_an_index_out_of_range_raises(bad):
 
 def test_a_sum_of_int32_wraps():
     check(lambda x: x @ x, (torch.full([33], 1 << 14, dtype=torch.int32),), target="triton")
+
+
+def test_a_factor_that_is_repeated_along_the_depth():
+    a, b = whole(5, 12, dtype=torch.int64), whole(24, 7, dtype=torch.int64)
+    check(lambda a, b: a.repeat(1, 2) @ b, (a, b), target="triton")
 
 
 def test_a_fusion_that_would_idle_the_gpu_is_refused():

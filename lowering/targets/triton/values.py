@@ -172,8 +172,7 @@ class Values:
         if not mask or isinstance(operand, Load):
             return block
         zero = expressions.filled((), 0, operand.dtype)
-        dims = self.writer.dims((*block.dims, *dot.over))
-        text = f"tl.where({self.writer.mask(dot.over, dims)}, {block.within(dims)}, {zero})"
+        text = f"tl.where({mask}, {self.writer.spread(block, dims)}, {zero})"
         return self.writer.assign(self.writer.name("factor"), text, dims)
 
 
