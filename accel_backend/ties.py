@@ -31,7 +31,7 @@ def find_ties(joint: Graph) -> Ties:
             extreme, elements = _source(comparison.args[side]), comparison.args[1 - side]
             op = _EXTREMES.get(getattr(extreme, "target", None))
             if op and _unaliased(extreme.args[0]) is _unaliased(elements):
-                dims = (*extreme.args, [])[1]
+                dims = extreme.args[1] if len(extreme.args) > 1 else []
                 again = op(elements.meta["val"], dims, True)
                 if _stripped(again) == _stripped(comparison.args[side].meta["val"]):
                     ties[comparison.name] = side, op, dims

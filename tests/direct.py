@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+import sympy
 import torch
 from functorch.compile import aot_function
 from torch._dispatch.python import enable_python_dispatcher
@@ -14,6 +15,7 @@ from accel_backend.options import Options
 from accel_backend.plan import Plan, make_plan
 from accel_backend.runtime import Runtimes
 from accel_backend.symbols import SizeArguments, Symbols
+from accel_backend.torch_compat import expression
 from tests.harness import running_on
 
 
@@ -44,6 +46,12 @@ class _Captured(Exception):
 def fits(module, tensors):
     """Whether a graph that was captured with dynamic sizes also holds for these tensors."""
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    sizes = SizeArguments(module.graph)
+    known = dict(zip(sizes.expressions, map(sympy.Integer, sizes.read(tensors))))
+    for example, x in zip(examples, tensors):  # Dynamo guards on strides, and make_fx does not
+        traced = [expression(n).xreplace(known) for n in (*example.shape, *example.stride())]
+        if traced != [*x.shape, *x.stride()]:
+            return False
     return module.shape_env.evaluate_guards_for_args(examples, tensors, ignore_static=False)
 
 

@@ -52,5 +52,5 @@ def _spelled(tensor: Tensor) -> Hashable:
         return None if isinstance(part, Tensor) else part
 
     values = walk(filter(None, [tensor.body]))
-    body = tuple((type(value), spell((value, *value.parts.values()))) for value in values)
-    return spell(tensor.axes), tensor.strides, body
+    body: Any = tuple((type(value), spell((value, *value.parts.values()))) for value in values)
+    return spell(tensor.axes), spell(tensor.strides), body

@@ -42,15 +42,10 @@ def _without_norms(
     norm = _before(divisor, aten.expand.default, aten.clamp_min.default)
     if getattr(norm, "target", None) is not aten.linalg_vector_norm.default:
         return x, None
-    source, _, dims, keepdim = (*norm.args, None, (), False)[:4]
-    if (
-        source is not vectors
-        or len(norm.args) != 4
-        or not keepdim
-        or not dims
-        or dims[1:]
-        or norm.kwargs
-    ):
+    if len(norm.args) != 4:
+        return x, None
+    source, _, dims, keepdim = norm.args
+    if source is not vectors or not keepdim or not dims or dims[1:] or norm.kwargs:
         return x, None
     # The depth is the dimension of the norm if it takes the same steps through the quotient.
     seen, whole = node.meta["val"], quotient.meta["val"]
