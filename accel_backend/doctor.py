@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -73,7 +74,7 @@ def _trial(target: str, device: str) -> tuple[bool, str]:
         return scores.masked_fill(scores > 200, 0).topk(4).indices
 
     scores = torch.arange(256.0, device=device).view(4, 64)
-    options: dict[str, str | int | bool] = {"target": target, "strict": True}
+    options: dict[str, Any] = {"target": target, "strict": True}
     try:
         found = torch.compile(sample, backend="accel", options=options)(scores)
         notes = explain(sample, scores, options=options)._notes

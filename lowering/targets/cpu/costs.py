@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from lowering.ir import OPS, Axes, Axis, Map, Stage, Value, without
-from lowering.sizes import Size, Sizes, is_static
+from lowering.sizes import Size, Sizes, ceil_div, is_static
 from lowering.targets.cpu.expressions import needed
 from lowering.targets.cpu.nests import Nest
 from lowering.targets.cpu.places import Place, Tile
@@ -39,7 +39,7 @@ class Costs:
         return math.prod(self.estimate(tile.extent(a) if tile else a.size) for a in axes)
 
     def vectors(self, axes: Axes, tile: Tile, lane: Axis | None) -> int:
-        along = -(-self.volume([lane], tile) // self.lanes) if lane in axes else 1
+        along = ceil_div(self.volume([lane], tile), self.lanes) if lane in axes else 1
         return along * self.volume((axis for axis in axes if axis is not lane), tile)
 
     def transposes(self, place: Place, tile: Tile, lane: Axis | None) -> bool:

@@ -1,7 +1,7 @@
 """How far ahead a nest asks for memory. Processors lose a stream at every page and every jump."""
 
 from lowering.ir import Axes
-from lowering.sizes import Size, normal
+from lowering.sizes import Size, ceil_div, normal
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.places import Place, Tile
 
@@ -28,5 +28,5 @@ def lookahead(place: Place, tile: Tile, order: Axes, costs: Costs) -> Size | Non
         if normal(stride) == run:
             run = normal(run * count)
         elif stride != 0:
-            return stride * min(-(-AHEAD_BYTES // run_bytes), 16)
+            return stride * min(ceil_div(AHEAD_BYTES, run_bytes), 16)
     return AHEAD_BYTES // itemsize
