@@ -1,8 +1,11 @@
-"""Operators that are traced as simpler ones, which have rules: torch's, and the user's own."""
+"""Operators that are traced as simpler ones, which have rules: torch's own, and one of ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from accel_backend.torch_compat import aten, torch_decompositions
 
@@ -28,9 +31,33 @@ _BACKWARD = (
 
 
 @cache
-def _built_in() -> dict[Any, Callable[..., Any]]:
-    return torch_decompositions(_BACKWARD)
-
-
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return _built_in()
+    ours = {aten.convolution_backward.default: _pointwise_convolution_backward}
+    return torch_decompositions(_BACKWARD) | ours
+
+
+def _pointwise_convolution_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Sequence[int] | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    """A 1x1 convolution is a product, and so are its gradients. Others stay library calls."""
+    is_pointwise = all(size == 1 for size in (groups, *stride, *weight.shape[2:]))
+    is_plain = grad.dtype in (torch.float32, torch.float64) and x.is_contiguous()
+    if transposed or any(padding) or not (is_pointwise and is_plain):
+        return NotImplemented
+    grads, points = grad.flatten(2), x.flatten(2)
+    matrices = weight.flatten(1).T.expand(x.shape[0], -1, -1)
+    return (
+        torch.bmm(matrices, grads).view(x.shape) if wanted[0] else None,
+        torch.bmm(grads, points.mT).sum(0).view(weight.shape) if wanted[1] else None,
+        grads.sum((0, 2)) if wanted[2] else None,
+    )

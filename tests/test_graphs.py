@@ -225,3 +225,12 @@ def test_the_page_of_operators_is_current():
     assert operators_page.PAGE.read_text() == operators_page.page(), (
         "python -m tests.operators_page"
     )
+
+
+@pytest.mark.parametrize(("side", "in_library"), [(1, False), (3, True)])
+def test_the_gradients_of_a_pointwise_convolution_are_products(side, in_library, target):
+    shapes = (2, 5, 4, 6), (7, 5, side, side), (7,)
+    call = tuple(torch.randn(shape, requires_grad=True) for shape in shapes)
+    trace = check(lambda x, w, b: F.conv2d(x, w, b).relu(), call, target=target, grad=True)
+    called = {each.op for each in trace.report.library_calls}
+    assert ("aten.convolution_backward" in called) == in_library
