@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from lowering.ir import Axes, Axis, Dot, Kernel, Stage, Store, ordered, stages_used, without
+from lowering.ir.index import is_part
 from lowering.sizes import Size, Sizes
 
 
@@ -58,7 +59,7 @@ class Schedule:
 
     @property
     def kind(self) -> str:
-        if any(axis.name == "part" for axis in self.kernel.rows):
+        if any(map(is_part, self.kernel.rows)):
             return "split"
         columns = without(self.kernel.axes, self.kernel.rows)
         depth = self.kernel.dot.over if self.kernel.dot else ()

@@ -15,6 +15,7 @@ from lowering.sizes import Size, contiguous_strides, normal, product, symbol
 if TYPE_CHECKING:
     from lowering.ir.values import Value
 
+PART = "part"  # the name of the row axis that numbers the parts of a split
 _serials = itertools.count()
 _SERIAL = attrgetter("serial")
 
@@ -54,6 +55,11 @@ def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> Axes:
 
 def volume(axes: Iterable[Axis]) -> Size:
     return product(axis.size for axis in axes)
+
+
+def is_part(axis: Axis) -> bool:
+    """The parts of a split differ in length, so a program takes only one."""
+    return axis.name == PART
 
 
 class Index:

@@ -35,6 +35,7 @@ from lowering.ir import (
     volume,
     walk,
 )
+from lowering.ir.index import PART
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.sizes import Size, Sizes, ceil_div, contiguous_strides, exact_quotient, least
@@ -120,7 +121,7 @@ def _is_monotonic(value: Value, softmax: _Softmax) -> bool:
 
 def _summarise(softmax: _Softmax, width: int, kernel: Kernel) -> Kernel:
     column = softmax.column
-    part = Axis(ceil_div(column.size, width), "part", serial=-1)
+    part = Axis(ceil_div(column.size, width), PART, serial=-1)
     is_even = exact_quotient(column.size, width) is not None
     limit = None if is_even else least(width, column.size - width * part.symbol)
     within = Axis(width, column.name, limit, column.serial)

@@ -30,6 +30,7 @@ from lowering.ir import (
     walk,
     without,
 )
+from lowering.ir.index import PART
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.sizes import Size, Sizes, contiguous_strides, floor_div, normal
@@ -108,7 +109,7 @@ class _Cut:
         self.axis = axis
         self.numbers = numbers
         self.chunk = _chunk(axis, parts, sizes)
-        self.part = Axis(parts, "part", serial=-1)  # outermost
+        self.part = Axis(parts, PART, serial=-1)  # outermost
         extra = normal(axis.size - parts * self.chunk)
         limit = self.chunk + extra * floor_div(self.part.symbol + 1, parts) if extra != 0 else None
         within = Axis(normal(self.chunk + extra), axis.name, limit, axis.serial)

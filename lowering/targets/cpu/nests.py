@@ -65,11 +65,6 @@ def nests_by_phase(kernel: Kernel) -> list[list[Nest]]:
     return result
 
 
-def is_part(axis: Axis) -> bool:
-    """Whether the axis numbers the parts of a split. They differ in length, so a task takes one."""
-    return axis.name == "part"
-
-
 def product_is_read_once(kernel: Kernel, nests: list[list[Nest]]) -> bool:
     """Whether each tile of the product can be dropped as soon as one phase has seen it."""
     if any(isinstance(value, Gather) and value.value is kernel.dot for value in kernel.values):

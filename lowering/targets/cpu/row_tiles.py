@@ -4,11 +4,12 @@ import math
 from itertools import filterfalse
 
 from lowering.ir import Axis, Kernel, Load, Stage, walk, without
+from lowering.ir.index import is_part
 from lowering.sizes import ceil_div, is_static, product, round_up
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.expressions import needed
 from lowering.targets.cpu.machine import Machine
-from lowering.targets.cpu.nests import Nest, is_part
+from lowering.targets.cpu.nests import Nest
 from lowering.targets.cpu.places import Tile, memory_places
 
 TASK_ELEMENTS = 4096  # so that a task's passes find its rows in the first-level cache

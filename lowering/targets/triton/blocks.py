@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from lowering.ir import Axes, Axis, Dot, Gather, Kernel, Load, Store, ordered, volume, without
+from lowering.ir.index import is_part
 from lowering.refusal import Refusal
 from lowering.schedules import Constraint, Grid, Tiling, Vector, phases
 from lowering.sizes import Sizes
@@ -14,11 +15,6 @@ LARGEST_BLOCK = 1 << 15
 
 def power_of_two(least: int) -> int:
     return 1 << (max(least, 1) - 1).bit_length()
-
-
-def is_part(axis: Axis) -> bool:
-    """The parts of a split differ in length, so a block holds only one."""
-    return axis.name == "part"
 
 
 class Blocks(dict[Axis, int]):

@@ -6,10 +6,11 @@ import torch
 
 from lowering.ir import Axes, Axis, Dot, Index, Kernel, Load, stages_used, volume, walk, without
 from lowering.ir.dtypes import HALVES
+from lowering.ir.index import is_part
 from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
 from lowering.sizes import Size, exact_quotient
-from lowering.targets.triton.blocks import Blocks, is_part
+from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.reductions import selections, slots
 from lowering.targets.triton.schedule import WARP, Gpu
 

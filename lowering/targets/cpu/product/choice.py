@@ -7,10 +7,11 @@ from itertools import filterfalse
 from itertools import product as pairings
 
 from lowering.ir import Axis, Dot, Value, volume, without
+from lowering.ir.index import is_part
 from lowering.refusal import Refusal
 from lowering.sizes import ceil_div
 from lowering.targets.cpu.costs import TRANSPOSITION, Costs, Method
-from lowering.targets.cpu.nests import Nest, is_part, product_is_read_once
+from lowering.targets.cpu.nests import Nest, product_is_read_once
 from lowering.targets.cpu.product.grouping import picker
 from lowering.targets.cpu.product.plan import Form, ProductPlan, unit_axes
 from lowering.targets.cpu.product.tiling import Tiler

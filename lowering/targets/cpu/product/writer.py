@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lowering.ir import Axes, Dot, Index, without
 from lowering.schedules import Tiling
-from lowering.sizes import contiguous_strides, exact_quotient, product
+from lowering.sizes import exact_quotient, product
 from lowering.targets.cpu.code import c_size
 from lowering.targets.cpu.loops import Loops
 from lowering.targets.cpu.nests import ending_with
@@ -83,9 +83,7 @@ def _kept_panel(loops: Loops, dot: Dot, plan: ProductPlan, tile: Tile) -> Place:
     """Made again only when the tile has moved along one of the panel's axes."""
     panel = loops.scratch.array("panel", dot.dtype, tile, _panel_layout(dot, plan))
     cut = without(plan.panel.axes, dot.over)
-    corner = tile.indexing.access(
-        Index.offset(map(Index.of, cut), contiguous_strides(a.size for a in cut))
-    )
+    corner = tile.indexing.access(Index.flat(cut))
     with loops.code.block(f"if (packed != {c_size(corner.offset)})"), loops.tiled(tile, []):
         loops.code(f"packed = {c_size(corner.offset)};")
         _fill_panel(loops, dot, plan, tile, panel)
