@@ -4,7 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lowering.ir import MAX, SUM
+from lowering.ir.dtypes import HALVES
 from lowering.refusal import Refusal
 from lowering.rules.activations import floating
 from lowering.rules.builder import Builder
@@ -42,6 +45,14 @@ def log_softmax(b: Builder, x: Operand, dim: int, half_to_float: bool) -> Operan
     return shifted - b.reduce(SUM, shifted.apply("exp"), x.dims(dim), keepdim=True).apply("log")
 
 
+def check_parameters(x: Operand, *parameters: Operand | None, allows_wider: bool) -> None:
+    """Eager takes parameters of the input's type, or in places float32 ones for a half input."""
+    types = {each.dtype for each in parameters if each}
+    are_wider = allows_wider and x.dtype in HALVES and types == {torch.float32}
+    if not (types <= {x.dtype} or are_wider):
+        raise Refusal("eager does not mix these types of input and parameters")
+
+
 def _affine(x: Operand, weight: Operand | None, bias: Operand | None) -> Operand:
     x = x if weight is None else x * weight.to(x.dtype)
     return x if bias is None else x + bias.to(x.dtype)
@@ -65,6 +76,7 @@ def layer_norm(
     bias: Operand | None,
     eps: float,
 ) -> tuple[Operand, Operand, Operand]:
+    check_parameters(x, weight, bias, allows_wider=b.device.type != "cuda")
     dims = range(x.ndim - len(normalized_shape), x.ndim)
     standard, mean, scale = _standardised(b, floating(x), dims, eps)
     return _affine(standard, weight, bias), mean, scale
@@ -82,6 +94,7 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Operand, Operand, Operand]:
+    check_parameters(x, weight, bias, allows_wider=b.device.type != "cuda")
     if x.ndim > 3 and x.tensor.strides != contiguous_strides(x.shape):
         raise Refusal("eager may keep a channels-last layout that tracing does not predict")
     per_channel = (groups, b.sizes.fix(channels) // groups, 1)
@@ -104,6 +117,7 @@ def batch_norm(
     eps: float,
 ) -> tuple[Operand, None, None]:
     """With running statistics it is one scale and one shift for each channel."""
+    check_parameters(x, weight, bias, mean, variance, allows_wider=True)
     x = floating(x)
     scale = _affine((variance.to(x.dtype) + eps).apply("rsqrt"), weight, None)
     shift = _affine(-mean.to(x.dtype), scale, bias)
