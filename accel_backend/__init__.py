@@ -4,7 +4,7 @@ The names here are the public interface, with those of `accel_backend.nki`.
 """
 
 from accel_backend.errors import MismatchError, UnsupportedError
-from accel_backend.explanation import explain
-from accel_backend.user_rules import register_rule
+from accel_backend.frontend.user_rules import register_rule
+from accel_backend.tools.explanation import explain
 
 __all__ = ["MismatchError", "UnsupportedError", "explain", "register_rule"]

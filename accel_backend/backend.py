@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from accel_backend.compiled import CompiledGraph
+from accel_backend.frontend.compiled import CompiledGraph
+from accel_backend.frontend.user_rules import all_decompositions
 from accel_backend.options import Options
 from accel_backend.torch_compat import through_aot_autograd
-from accel_backend.user_rules import all_decompositions
 
 
 def compile_graph(

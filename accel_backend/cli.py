@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from accel_backend import cache
-from accel_backend.doctor import examine
 from accel_backend.errors import UnsupportedError
-from accel_backend.explanation import explain
 from accel_backend.options import TARGETS
+from accel_backend.runtime import cache
+from accel_backend.tools.doctor import examine
+from accel_backend.tools.explanation import explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:

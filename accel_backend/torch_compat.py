@@ -17,7 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from accel_backend.ties import find_ties, keep_ties_exact
+from accel_backend.frontend.ties import find_ties, keep_ties_exact
 
 aten: Any = torch.ops.aten
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from accel_backend.debug.comparison import agreement
+from accel_backend.tools.comparison import agreement
 from benchmarks.timing import Call, interleaved, peak_bytes, seconds, waiter
 
 Record = dict[str, Any]

@@ -14,9 +14,9 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from accel_backend.options import Options
-from accel_backend.plan import make_plan
+from accel_backend.planning.plan import make_plan
+from accel_backend.planning.symbols import SizeArguments, Symbols
 from accel_backend.runtime import Runtimes
-from accel_backend.symbols import SizeArguments, Symbols
 
 Step = Callable[[Tensor, Tensor, int], Tensor]
 

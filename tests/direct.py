@@ -9,12 +9,12 @@ from functorch.compile import aot_function
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from accel_backend.decompositions import decompositions
-from accel_backend.host import host_function
+from accel_backend.frontend.decompositions import decompositions
 from accel_backend.options import Options
-from accel_backend.plan import Plan, make_plan
+from accel_backend.planning.plan import Plan, make_plan
+from accel_backend.planning.symbols import SizeArguments, Symbols
 from accel_backend.runtime import Runtimes
-from accel_backend.symbols import SizeArguments, Symbols
+from accel_backend.runtime.host import host_function
 from accel_backend.torch_compat import expression
 from tests.harness import running_on
 

@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 
 import accel_backend
-from accel_backend import compiled
-from accel_backend.report import Report
+from accel_backend.frontend import compiled
 from accel_backend.runtime import Runtimes
+from accel_backend.tools.report import Report
 from tests.casekit import StableTopk, difference, fresh, observe
 from tests.interpreted import InterpretedRuntime
 

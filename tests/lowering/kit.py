@@ -5,8 +5,8 @@ Expected text is kept inline by expecttest: run with `EXPECTTEST_ACCEPT=1` to re
 
 import torch
 
-from accel_backend.symbols import SizeArguments, Symbols
-from accel_backend.translate import Translation
+from accel_backend.planning.symbols import SizeArguments, Symbols
+from accel_backend.planning.translate import Translation
 from lowering.ir.printer import format_kernel
 from lowering.passes.inline import inline
 from lowering.passes.tidy_axes import name_axes

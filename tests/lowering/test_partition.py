@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accel_backend import trials
-from accel_backend.dependencies import Dependencies
+from accel_backend.planning import trials
+from accel_backend.planning.dependencies import Dependencies
 from lowering.ir.signatures import Signatures
 from tests.lowering.kit import plan_of, results
 

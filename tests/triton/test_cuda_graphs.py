@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel_backend import cuda_graphs
-from accel_backend.cuda_graphs import Replayer
+from accel_backend.runtime import cuda_graphs
+from accel_backend.runtime.cuda_graphs import Replayer
 
 
 class Graph(TorchDispatchMode):

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from accel_backend.triton_compat import Interpreter, compile_for
+from accel_backend.runtime.triton.triton_compat import Interpreter, compile_for
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from accel_backend import UnsupportedError
 from accel_backend.runtime import triton as runtime
-from accel_backend.triton_compat import Interpreter
+from accel_backend.runtime.triton.triton_compat import Interpreter
 from lowering.targets.triton import Gpu, TritonTarget
 from tests.harness import check
 

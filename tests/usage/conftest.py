@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from accel_backend import compiled
+from accel_backend.frontend import compiled
 
 _constants = itertools.count(1000)
 

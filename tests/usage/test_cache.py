@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from accel_backend import cache
 from accel_backend.errors import BuildError
+from accel_backend.runtime import cache
 from tests.harness import check
 from tests.usage.processes import exit_codes
 

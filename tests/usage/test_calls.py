@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from accel_backend import cache
+from accel_backend.runtime import cache
 from tests.harness import check, traced
 
 

@@ -4,8 +4,8 @@ import re
 import pytest
 import torch
 
-from accel_backend import cache
 from accel_backend.cli import main
+from accel_backend.runtime import cache
 
 
 class Router(torch.nn.Module):

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
-from accel_backend import UnsupportedError, compiled
+from accel_backend import UnsupportedError
+from accel_backend.frontend import compiled
 from tests.harness import running_on, traced
 from tests.usage.processes import exit_codes
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import accel_backend
-from accel_backend.debug.drawing import BOX_HEIGHT, draw
+from accel_backend.tools.drawing import BOX_HEIGHT, draw
 from tests.harness import explain
 
 WITHOUT_ACCEL = """

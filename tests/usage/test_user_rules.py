@@ -76,7 +76,7 @@ def test_a_rule_that_gives_another_shape_is_an_error():
 
 
 def test_an_aten_operator_without_a_rule_can_get_one(monkeypatch):
-    monkeypatch.setattr("accel_backend.user_rules._rules", {})
+    monkeypatch.setattr("accel_backend.frontend.user_rules._rules", {})
     register_rule(torch.ops.aten.hypot)(lambda a, b: (a * a + b * b).sqrt())
     check(lambda a, b: torch.hypot(a, b).topk(2), (torch.randn(9), torch.randn(9)), target="ir")
 

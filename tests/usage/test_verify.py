@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from accel_backend import MismatchError, UnsupportedError, compiled
-from accel_backend.debug.comparison import first_difference
+from accel_backend import MismatchError, UnsupportedError
+from accel_backend.frontend import compiled
+from accel_backend.tools.comparison import first_difference
 from benchmarks.workloads import WORKLOADS
 from lowering.targets.base import Program, Target
 from tests.casekit import observe
@@ -64,7 +65,7 @@ CORRECT = {
 @pytest.mark.parametrize("name", CORRECT)
 def test_right_kernels_pass(name, caplog):
     fn, inputs = CORRECT[name]()
-    with running_on("ir-split") as options, caplog.at_level(logging.DEBUG, "accel_backend.debug"):
+    with running_on("ir-split") as options, caplog.at_level(logging.DEBUG, "accel_backend.tools"):
         verified(fn, options)(*inputs)
     assert "agrees with eager" in caplog.text
 
@@ -72,7 +73,7 @@ def test_right_kernels_pass(name, caplog):
 def test_a_product_in_tf32_passes_where_it_is_allowed(caplog):
     torch.set_float32_matmul_precision("high")
     try:
-        with caplog.at_level(logging.DEBUG, "accel_backend.debug"):
+        with caplog.at_level(logging.DEBUG, "accel_backend.tools"):
             verified(lambda a: (a @ a.T).topk(4), {"target": "nki"})(torch.randn(40, 64))
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -85,7 +86,7 @@ def test_dynamic_sizes_and_backward_kernels_are_verified(caplog):
 
     with traced() as trace:
         function = verified(fn, dynamic=True)
-        with caplog.at_level(logging.DEBUG, "accel_backend.debug"):
+        with caplog.at_level(logging.DEBUG, "accel_backend.tools"):
             for rows in (5, 7):
                 inputs = (torch.randn(rows, 24), torch.randn(24))
                 observe(function, tuple(x.requires_grad_() for x in inputs), grad=True)

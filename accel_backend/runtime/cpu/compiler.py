@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from accel_backend import cache as kernel_cache
+from accel_backend.runtime import cache as kernel_cache
 from lowering.targets.cpu import HEADERS
 
 log = logging.getLogger(__name__)

@@ -122,7 +122,7 @@ class GpuRuntime(TritonRuntime):
 def compat() -> ModuleType:
     """Triton is imported only to build, so that planning works without it."""
     try:
-        return importlib.import_module("accel_backend.triton_compat")
+        return importlib.import_module("accel_backend.runtime.triton.triton_compat")
     except ImportError as error:
         raise BuildError(
             f"Triton cannot be imported ({error}): install triton 3.6 to 3.8"

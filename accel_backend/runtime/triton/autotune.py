@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import triton.testing
 
-from accel_backend import cache
 from accel_backend.errors import BuildError
-from accel_backend.runtime import Launcher
+from accel_backend.runtime import Launcher, cache
 
 log = logging.getLogger(__name__)
 

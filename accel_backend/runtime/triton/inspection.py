@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accel_backend.runtime.triton.modules import argument_types, import_program
-from accel_backend.triton_compat import compile_for, cuobjdump
+from accel_backend.runtime.triton.triton_compat import compile_for, cuobjdump
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from accel_backend import cache
+from accel_backend.runtime import cache
 from lowering.targets.base import Program
 from lowering.targets.triton.schedule import TritonSchedule
 

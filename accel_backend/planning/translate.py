@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from accel_backend.symbols import Symbols
+from accel_backend.planning.symbols import Symbols
 from accel_backend.torch_compat import changes_layout, is_view, mutates, op_name, user_line
 from lowering.ir import Axis, Origin, Read, Tensor
 from lowering.ir.dtypes import NAMES

@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Graph, Node
 
+from accel_backend.planning.translate import Translation
 from accel_backend.torch_compat import aten, is_view, must_run_in_order, mutates
-from accel_backend.translate import Translation
 from lowering.ir import Tensor
 from lowering.refusal import Refusal
 from lowering.sizes import Size

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from accel_backend.duplicates import remove_duplicates
-from accel_backend.liveness import Demand
-from accel_backend.partition import Partition, RefusedFusion
+from accel_backend.planning.duplicates import remove_duplicates
+from accel_backend.planning.liveness import Demand
+from accel_backend.planning.partition import Partition, RefusedFusion
+from accel_backend.planning.symbols import Symbols
+from accel_backend.planning.translate import Translation
+from accel_backend.planning.trials import Candidate, Trials
+from accel_backend.planning.units import Units
 from accel_backend.runtime import Runtime, Runtimes
-from accel_backend.symbols import Symbols
 from accel_backend.torch_compat import is_view, op_name
-from accel_backend.translate import Translation
-from accel_backend.trials import Candidate, Trials
-from accel_backend.units import Units
 from lowering.ir import Buffer, Tensor
 from lowering.ir.verifier import verify
 from lowering.refusal import Refusal

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from accel_backend.plan import Launch, Plan
+from accel_backend.planning.plan import Launch, Plan
 from accel_backend.torch_compat import is_view
 from lowering.ir import Buffer, Tensor
 from lowering.sizes import Sizes

@@ -10,9 +10,9 @@ from typing import Any
 from torch.fx import Node
 
 from accel_backend.errors import UnsupportedError
-from accel_backend.plan import LIBRARY, Launch, Plan
+from accel_backend.planning.plan import LIBRARY, Launch, Plan
+from accel_backend.planning.translate import EMPTY
 from accel_backend.torch_compat import op_name, user_line
-from accel_backend.translate import EMPTY
 
 _PROMISED = {
     f"aten.{name}"
@@ -62,7 +62,7 @@ class Report:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write each kernel as a script that checks it against PyTorch, and `report.html`."""
-        from accel_backend.debug import page, reference, scripts
+        from accel_backend.tools import page, reference, scripts
 
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)

@@ -10,9 +10,9 @@ import networkx as nx
 import torch
 from torch.fx import Node
 
-from accel_backend.debug.drawing import BOX_HEIGHT, draw
-from accel_backend.debug.scripts import TEMPLATES
-from accel_backend.plan import LIBRARY, Launch, Plan
+from accel_backend.planning.plan import LIBRARY, Launch, Plan
+from accel_backend.tools.drawing import BOX_HEIGHT, draw
+from accel_backend.tools.scripts import TEMPLATES
 from accel_backend.torch_compat import op_name, user_line
 from lowering.ir import Buffer, Origin
 from lowering.ir.dtypes import NAMES

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from accel_backend.frontend.user_rules import all_decompositions
 from accel_backend.options import Options
-from accel_backend.plan import Plan, make_plan
-from accel_backend.report import Report, check_strict
+from accel_backend.planning.plan import Plan, make_plan
+from accel_backend.planning.symbols import SizeArguments, Symbols
 from accel_backend.runtime import Runtimes
-from accel_backend.symbols import SizeArguments, Symbols
+from accel_backend.tools.report import Report, check_strict
 from accel_backend.torch_compat import GraphFunction, compiled_apart, through_aot_autograd
-from accel_backend.user_rules import all_decompositions
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 

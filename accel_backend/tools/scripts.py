@@ -9,9 +9,9 @@ import jinja2
 import torch
 from torch.fx import Node
 
-from accel_backend.debug import comparison
-from accel_backend.debug.reference import Reference
-from accel_backend.plan import Launch
+from accel_backend.planning.plan import Launch
+from accel_backend.tools import comparison
+from accel_backend.tools.reference import Reference
 from lowering.ir import Buffer, Load, Map, Stage, walk
 from lowering.sizes import Sizes
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from accel_backend.plan import Plan
+from accel_backend.planning.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from accel_backend.decompositions import decompositions
+from accel_backend.frontend.decompositions import decompositions
 from accel_backend.torch_compat import functional_overloads, untraced, without_mutation
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from accel_backend.debug.comparison import first_difference
-from accel_backend.debug.reference import Boundaries, Reference
-from accel_backend.debug.scripts import write_reproducer
 from accel_backend.errors import MismatchError
-from accel_backend.plan import Launch, Plan
-from accel_backend.report import described
+from accel_backend.planning.plan import Launch, Plan
 from accel_backend.runtime import Launcher
+from accel_backend.tools.comparison import first_difference
+from accel_backend.tools.reference import Boundaries, Reference
+from accel_backend.tools.report import described
+from accel_backend.tools.scripts import write_reproducer
 from lowering.sizes import Sizes
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from accel_backend import cache
-from accel_backend.explanation import explain
 from accel_backend.nki import sdk
+from accel_backend.runtime import cache
 from accel_backend.runtime.cpu import compiler, processor
+from accel_backend.tools.explanation import explain
 
 
 @dataclass(frozen=True)

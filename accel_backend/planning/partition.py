@@ -8,12 +8,12 @@ from itertools import pairwise
 import networkx as nx
 from torch.fx import Node
 
-from accel_backend.dependencies import Dependencies
-from accel_backend.liveness import Demand
+from accel_backend.planning.dependencies import Dependencies
+from accel_backend.planning.liveness import Demand
+from accel_backend.planning.translate import Translation
+from accel_backend.planning.trials import Candidate, Trials, Verdict
+from accel_backend.planning.units import Units
 from accel_backend.torch_compat import must_run_in_order, mutates
-from accel_backend.translate import Translation
-from accel_backend.trials import Candidate, Trials, Verdict
-from accel_backend.units import Units
 from lowering.ir import Dot, Origin, Tensor
 from lowering.refusal import Refusal
 from lowering.targets.base import Target

@@ -11,14 +11,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from accel_backend.cuda_graphs import replayed
 from accel_backend.errors import BuildError, UnsupportedError
-from accel_backend.host import host_function
 from accel_backend.options import Options
-from accel_backend.plan import Launch, Plan, make_plan
-from accel_backend.report import Report, check_strict, described
+from accel_backend.planning.plan import Launch, Plan, make_plan
+from accel_backend.planning.symbols import SizeArguments, Symbols
 from accel_backend.runtime import Launcher, Runtimes
-from accel_backend.symbols import SizeArguments, Symbols
+from accel_backend.runtime.cuda_graphs import replayed
+from accel_backend.runtime.host import host_function
+from accel_backend.tools.report import Report, check_strict, described
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class CompiledGraph:
         if not self._options.verify:
             function = host_function(self._module, plan, launchers, trusts_inputs)
             return replayed(function, plan) if self._options.cuda_graphs else function
-        from accel_backend.debug.verify import Verifier
+        from accel_backend.tools.verify import Verifier
 
         verifier = Verifier(plan)
         checked = verifier.launchers(launchers)
@@ -109,7 +109,7 @@ class CompiledGraph:
             launch = next(named, plan.launches[0])
             message = f"{described(launch)} could not be built: {message.rstrip()}"
             if self._options.verify:
-                from accel_backend.debug.verify import reproducer_of_build
+                from accel_backend.tools.verify import reproducer_of_build
 
                 message += f"\nTo reproduce this, run {reproducer_of_build(plan, launch)}"
         if self._options.strict:

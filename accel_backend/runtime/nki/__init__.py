@@ -8,13 +8,12 @@ from types import ModuleType
 
 import torch
 
-from accel_backend import cache
 from accel_backend.errors import BuildError, IndexOutOfRange
 from accel_backend.nki import sdk
 from accel_backend.nki.inspection import Inspection, TensorSpec, inspect
 from accel_backend.nki.simulator.modules import load_source
 from accel_backend.options import Options
-from accel_backend.runtime import Launcher, Runtime
+from accel_backend.runtime import Launcher, Runtime, cache
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
 from lowering.targets.nki.boundary import parameters

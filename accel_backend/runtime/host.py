@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from accel_backend.plan import Launch, Plan
+from accel_backend.planning.plan import Launch, Plan
 from accel_backend.runtime import Launcher
 from accel_backend.torch_compat import aten
 from lowering.ir import Buffer

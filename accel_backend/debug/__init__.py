@@ -1,1 +1,0 @@
-"""Kernels held against PyTorch, saved as scripts and drawn. Compiling needs none of this."""

@@ -1,0 +1,1 @@
+"""From an ATen graph to a plan: which operators become which kernels, and in what order."""
