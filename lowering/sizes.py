@@ -11,6 +11,7 @@ from sympy.printing.str import StrPrinter
 
 # An int or a sympy expression. Static shapes stay plain ints, which keeps planning quick.
 Size: TypeAlias = Any
+BAND = 8  # how many times larger or smaller a size may become before it is planned afresh
 
 
 class FloorDiv(sympy.Function):
@@ -97,32 +98,51 @@ def contiguous_strides(shape: Iterable[Size]) -> tuple[Size, ...]:
 class Sizes:
     """The values that symbols have in the call being planned, and what the plan relies on.
 
-    `hint` is for choices that only affect speed. The other questions record a guard, and a call
-    whose sizes break a guard is planned afresh.
+    `hint` is for choices that only affect speed. It keeps each symbol that it reads within a band
+    around today's value, so that no choice is kept at a size where it could be ruinous. The other
+    questions record a guard. A call that breaks a guard or leaves a band is planned afresh.
     """
 
     def __init__(self, hints: Mapping[sympy.Symbol, int] | None = None) -> None:
         self.hints = dict(hints or {})
-        self.guards: set[Size] = set()  # each must stay non-negative
+        self.guards: set[Size] = set()  # each must stay non-negative for results to be right
+        self._hinted: set[Size] = set()
+
+    @property
+    def bands(self) -> set[Size]:
+        """Each must stay non-negative for the plan to be about as fast as a fresh one."""
+        bands = set()
+        for each in symbols_in(self._hinted):
+            value = self.hints[each]
+            bands.add(BAND * max(value, 1) - each)
+            if value > BAND:
+                bands.add(each - ceil_div(value, BAND))
+        return bands
+
+    def value(self, size: Size) -> int:
+        """Today's value, for what decides nothing, such as a report."""
+        return size if isinstance(size, int) else int(size.xreplace(self.hints))
 
     def hint(self, size: Size) -> int:
-        return size if isinstance(size, int) else int(size.xreplace(self.hints))
+        if not isinstance(size, int):
+            self._hinted.add(size)
+        return self.value(size)
 
     def at_most(self, size: Size, bound: Size) -> bool:
         slack = normal(bound - size)
-        holds = self.hint(slack) >= 0
+        holds = self.value(slack) >= 0
         if not isinstance(slack, int):
             self.guards.add(slack if holds else -slack - 1)
         return holds
 
     def equal(self, first: Size, second: Size) -> bool:
-        if self.hint(first) > self.hint(second):
+        if self.value(first) > self.value(second):
             first, second = second, first
         return self.at_most(second, first) and self.at_most(first, second)
 
     def fix(self, size: Size) -> int:
         """The size as a constant, for code that cannot take it as an argument."""
-        value = self.hint(size)
+        value = self.value(size)
         self.equal(size, value)
         return value
 
