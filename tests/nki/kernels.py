@@ -9,8 +9,8 @@ import torch
 from accel_backend.nki.simulator import launch
 from accel_backend.nki.simulator.modules import PACKAGE
 from lowering.targets.nki import layout, planning
-from lowering.targets.nki.subset import check_subset
 from tests import harness
+from tests.nki.subset import check_subset
 
 NAN, INF = float("nan"), float("inf")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lowering.targets.nki import library
-from lowering.targets.nki.subset import SubsetError, Violation, check_subset, violations
+from tests.nki.subset import SubsetError, Violation, check_subset, violations
 
 ACCEPTED = """
 import math

@@ -30,7 +30,7 @@ from lowering.schedules import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import PARTITIONS, TRN2, Engine
 from lowering.targets.nki.instructions import ACTIVATIONS, Instruction
-from lowering.targets.nki.layout import Layout, covered
+from lowering.targets.nki.layout import TileLayout, covered
 
 # NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
 MOST_UNROLLED = 16384
@@ -42,7 +42,7 @@ _SECONDS_PER_INSTRUCTION = 5e-9
 class Estimate:
     """Times are for trn2. Every tile of a pass counts as live, which leaves room for overlap."""
 
-    def __init__(self, layout: Layout, phases: Sequence[Phase]) -> None:
+    def __init__(self, layout: TileLayout, phases: Sequence[Phase]) -> None:
         self.layout = layout
         self.instructions: list[float] = []  # for each phase, in one trip of its innermost loop
         self._busy: dict[Engine, float] = defaultdict(float)
@@ -68,7 +68,7 @@ class Estimate:
         self.seconds = busiest + (total - busiest) / steps + self._issued * _SECONDS_PER_INSTRUCTION
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
-    def _add(self, value: Value, layout: Layout, loops: Axes, steps: int = 1) -> None:
+    def _add(self, value: Value, layout: TileLayout, loops: Axes, steps: int = 1) -> None:
         if isinstance(value, Instruction) and value.op in ("bits", "check"):
             return  # another name for a tile
         self._times = self._executions(covered(value), loops) * steps
@@ -109,7 +109,7 @@ class Estimate:
             case _ if not isinstance(value, Const | Positions):
                 self._work(Engine.vector, n)
 
-    def _transfer(self, access: Load | Store, layout: Layout) -> None:
+    def _transfer(self, access: Load | Store, layout: TileLayout) -> None:
         partition, index = layout.partition, access.index
         rows = min(PARTITIONS, layout.tiles[partition]) if partition else 1
         looked_up = tuple(axis for found in index.lookups for axis in found.axes)

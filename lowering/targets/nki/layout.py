@@ -37,7 +37,7 @@ WIDTHS = (MAX_SEARCH_WIDTH, 8192, 4096, 2048, 1024, 512, 128, 32, 8)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class TileLayout:
     kernel: Kernel
     partition: Axis | None
     order: Axes  # within a tile, outermost first, as in memory
@@ -81,7 +81,7 @@ class Layout:
         """The stationary operand's other axes. Each position on them takes a matmul of its own."""
         return self.free(without(self.factors(dot)[0].axes, dot.over))
 
-    def of_operands(self, dot: Dot) -> "Layout":
+    def of_operands(self, dot: Dot) -> "TileLayout":
         tiles = {**self.tiles, **dict.fromkeys(self.stacked(dot), 1)}
         return replace(self, partition=self.depth, tiles=tiles)
 
@@ -100,7 +100,7 @@ class Layout:
         )
 
 
-def layouts(kernel: Kernel) -> Iterator[Iterator[Layout]]:
+def layouts(kernel: Kernel) -> Iterator[Iterator[TileLayout]]:
     """Families of layouts. Each goes from the widest tiles to the narrowest."""
     dot = kernel.dot
     is_rowwise = any(isinstance(value, Gather) for value in kernel.values)
@@ -140,7 +140,7 @@ def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis]:
 
 def _family(
     kernel: Kernel, partition: Axis | None, packs_rows: bool, depth: int = 0
-) -> Iterator[Layout]:
+) -> Iterator[TileLayout]:
     """With `packs_rows`, a tile may hold several rows in each partition."""
     order = _memory_order(kernel)
     fixed = _fixed_tiles(kernel, partition, depth)
@@ -173,7 +173,7 @@ def _family(
         for axis in by_priority:
             room = min((_room(shape, tiles, n) for shape, n in limits if axis in shape), default=1)
             tiles[axis] = max(_even_tile(axis.size, room), min(least.get(axis, 1), room, axis.size))
-        layout = Layout(kernel, partition, order, tiles)
+        layout = TileLayout(kernel, partition, order, tiles)
         if tiles != previous and _is_legal(layout, shapes):
             yield layout
         previous = tiles
@@ -206,7 +206,7 @@ def _even_tile(size: int, most: int) -> int:
     return tile if size % tile == 0 else min(most, math.ceil(tile / 64) * 64)
 
 
-def _is_legal(layout: Layout, shapes: Iterable[frozenset[Axis]]) -> bool:
+def _is_legal(layout: TileLayout, shapes: Iterable[frozenset[Axis]]) -> bool:
     tiles, kernel = layout.tiles, layout.kernel
     for shape in shapes:
         sizes = [tiles[axis] for axis in shape if tiles[axis] > 1]

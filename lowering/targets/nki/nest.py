@@ -17,7 +17,7 @@ from lowering.passes.indexing import Indexing, Level
 from lowering.schedules import Vector
 from lowering.sizes import Size, as_python, is_static, normal, product, symbol
 from lowering.targets.nki.instructions import stored_as, words
-from lowering.targets.nki.layout import Layout
+from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.planning import Rolled
 
 Pattern = list[tuple[Size, Size]]  # (stride, count), outermost first
@@ -58,7 +58,7 @@ class Module:
 class Nest:
     """A place in the source: the open blocks, of which the last is written to."""
 
-    layout: Layout
+    layout: TileLayout
     indexing: Indexing
     blocks: list[Block]
     module: Module

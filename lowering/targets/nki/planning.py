@@ -11,8 +11,8 @@ from lowering.schedules import Constraint, Grid, MatrixUnit, Schedule, Tiling, V
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
-from lowering.targets.nki.layout import Layout, layouts
-from lowering.targets.nki.selection import Spans, select_instructions
+from lowering.targets.nki.instruction_selection import Spans, select_instructions
+from lowering.targets.nki.layout import TileLayout, layouts
 
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LAUNCH_SECONDS = 20e-6  # assumed: what a split has to save for each kernel that it adds
@@ -28,7 +28,7 @@ class Rolled(Tiling):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NkiSchedule(Schedule):
-    layout: Layout  # of the kernel after instruction selection
+    layout: TileLayout  # of the kernel after instruction selection
     inputs: tuple[Buffer, ...]
     seconds: float
 
@@ -61,9 +61,9 @@ def _schedules(kernels: list[Kernel]) -> list[NkiSchedule]:
     spans: Spans = {}
     schedules = []
     for kernel in kernels:
-        selection = select_instructions(kernel, spans)
-        spans = {**spans, **selection.spans}
-        estimate = _best_layout(selection.kernel)
+        selected = select_instructions(kernel, spans)
+        spans = {**spans, **selected.spans}
+        estimate = _best_layout(selected.kernel)
         layout = estimate.layout
         schedules.append(
             NkiSchedule(
@@ -71,7 +71,7 @@ def _schedules(kernels: list[Kernel]) -> list[NkiSchedule]:
                 _constraints(estimate),
                 _matrix_unit(layout),
                 layout=layout,
-                inputs=selection.inputs,
+                inputs=selected.inputs,
                 seconds=estimate.seconds,
             )
         )
@@ -130,7 +130,7 @@ def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
     return tuple(constraints)
 
 
-def _matrix_unit(layout: Layout) -> MatrixUnit | None:
+def _matrix_unit(layout: TileLayout) -> MatrixUnit | None:
     if not (dot := layout.kernel.dot):
         return None
     assert layout.partition

@@ -14,10 +14,10 @@ from lowering.targets.nki import library
 from lowering.targets.nki.boundary import parameters
 from lowering.targets.nki.elementwise import VALID
 from lowering.targets.nki.emitter import Emitter
+from lowering.targets.nki.instruction_selection import check_value
 from lowering.targets.nki.instructions import Instruction
-from lowering.targets.nki.layout import Layout
+from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.planning import NkiSchedule, plan
-from lowering.targets.nki.selection import check_value
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -74,7 +74,7 @@ def launchable(program: Program, device: str, cores: int) -> str:
     )
 
 
-def _describe_axes(layout: Layout) -> list[str]:
+def _describe_axes(layout: TileLayout) -> list[str]:
     depth = layout.depth if layout.kernel.dot else None
     places = {layout.partition: ", across the partitions", depth: ", contracted"}
     return [

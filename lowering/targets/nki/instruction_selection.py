@@ -24,7 +24,7 @@ _ROUNDINGS = ("round", "floor", "ceil", "trunc")
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class SelectedKernel:
     """The rewritten kernel. An int64 buffer whose values fit has become an int32 one."""
 
     kernel: Kernel
@@ -41,14 +41,14 @@ def check_value(value: Value) -> None:
         raise Refusal("the chip's sine is valid only between -pi and pi, and it has no cosine")
 
 
-def select_instructions(kernel: Kernel, spans: Spans) -> Selection:
+def select_instructions(kernel: Kernel, spans: Spans) -> SelectedKernel:
     """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
     if any(extent(buffer) * words(buffer.dtype) >= 2**31 for buffer in kernel.buffer_names):
         raise Refusal("NKI counts in 32 bits, so a tensor has fewer than 2**31 elements")
     selector = _Selector(without_limits(kernel), spans)
     stores = tuple(map(selector.store, selector.kernel.stores))
     inputs = tuple(selector.narrowed.get(buffer, buffer) for buffer in kernel.inputs)
-    return Selection(replace(kernel, stores=stores), inputs, selector.result_spans)
+    return SelectedKernel(replace(kernel, stores=stores), inputs, selector.result_spans)
 
 
 class _Selector:
