@@ -101,6 +101,8 @@ def _refused_constructs(node: ast.AST, foreign_builtins: set[str]) -> Iterator[s
             yield "unpacking with **"
         case ast.Dict(keys=keys) if not all(map(_may_be_str, keys)):
             yield "a dict whose keys are not str"
+        case ast.Call(func=ast.Name(id="float"), args=[text]) if "nan" in ast.unparse(text).lower():
+            yield "a NaN constant, which it may read as 0"
         case ast.Name(id=name) if name in foreign_builtins:
             yield f"the builtin {name}"
         case ast.Attribute(attr=name) if name in _INT_METHODS:

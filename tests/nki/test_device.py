@@ -72,6 +72,21 @@ def test_launch(runtime, launches, monkeypatch, chip, setting, cores):
     assert launches == [cores]
 
 
+@pytest.mark.parametrize("kind", [RuntimeError, IndexError, AssertionError])
+def test_only_the_first_launch_can_fail_to_build(runtime, launches, kind):
+    x = torch.randn(30, 20).T
+    program = program_of(best, x)
+    (launch,) = runtime.load([program])
+    rejection = mock.patch.object(Kernel, "__call__", side_effect=kind("no such instruction"))
+    with rejection, pytest.raises(BuildError, match="no such instruction") as raised:
+        launch(x)
+    assert raised.value.kernel == program.name
+    assert_is_best(launch(x), x)
+    with rejection, pytest.raises(kind) as raised:
+        launch(x)
+    assert raised.type is kind
+
+
 def test_a_missing_sdk_says_what_to_install(runtime):
     program = program_of(best, whole(5, 4))
     placeholders = {name: SimpleNamespace() for name in ("nki", "neuronxcc", "torch_neuronx")}

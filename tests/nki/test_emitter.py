@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.nki.kernels import INF, awkward, check, conditions, explain, whole
+from tests.nki.kernels import INF, NAN, awkward, check, conditions, explain, whole
 
 CONDITIONS = {
     "plain": {},
@@ -124,6 +124,24 @@ def test_equals_eager(program, condition):
         report = check(*program(), exact=True)
     if "rolled" in condition and program is not deep_product:
         assert any("fori_loop" in kernel.source for kernel in report.kernels)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(300, 600), (5 * 128, 20), (1500, 20)])
+def test_cores_share_an_odd_number_of_tiles(rows, columns):
+    """The simulator refuses cores whose rolled loops differ."""
+    with conditions(**CONDITIONS["rolled-two-cores"]):
+        (kernel,) = check(lambda x: x.amax(1), awkward(rows, columns), exact=True).kernels
+    assert "fori_loop" in kernel.source
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_nan_is_made_from_bits(dtype):
+    def fn(x):
+        low = x.topk(3, largest=False).values
+        return x.masked_fill(x > 1, NAN), x + NAN, torch.full_like(x, NAN), low
+
+    with conditions(width=24):
+        check(fn, whole(130, 60, dtype=dtype), exact=True)
 
 
 @pytest.mark.parametrize("columns", [512, 2048])

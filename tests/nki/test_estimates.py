@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from accel_backend.nki.inspection import TensorSpec, inspect
+from accel_backend.nki.simulator.modules import load_source
 from benchmarks import neuron
 from benchmarks.workloads import WORKLOADS
 from lowering.sizes import Sizes
@@ -49,6 +51,16 @@ def test_a_long_loop_is_rolled_at_little_cost():
     short, long = inspected(2**14), inspected(2**18)
     assert long.instructions < 1.5 * MOST_UNROLLED < 16 * short.instructions
     assert long.estimated_seconds < 1.2 * 16 * short.estimated_seconds
+
+
+def test_both_cores_make_the_same_trips_in_a_wide_linear_layer():
+    shapes = (4096, 4096), (11008, 4096)
+    operands = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    graph = capture(lambda x, weight: [x @ weight.T], operands)
+    (launch,) = planned(graph, operands, "nki").plan.launches
+    assert "fori_loop" in launch.program.source
+    kernel = getattr(load_source(launch.program.source, "linear.py"), launch.program.name)
+    assert inspect(kernel[2], *(TensorSpec(shape, "bfloat16") for shape in shapes)).hbm_bytes
 
 
 def test_an_unknown_chip_is_an_error():

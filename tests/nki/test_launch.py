@@ -168,3 +168,23 @@ def test_unmatched_barrier_is_an_error_not_a_hang(lonely):
     snippet = f"out = a\nif nl.program_id(0) == {lonely}: nisa.core_barrier(x, (0, 1))"
     with pytest.raises(SimulationError, match=f"core {lonely} would wait forever"):
         simulated_kernel(snippet)[2](X, Y)
+
+
+@pytest.mark.parametrize(
+    ("loop", "complaint"),
+    [
+        ("nl.fori_loop(0, 2 + core, body)", "core 0 makes 2 trips and core 1 makes 3"),
+        ("if core: nl.fori_loop(0, 2, body)", "core 0 never gets here"),
+        ("nl.while_loop(nisa.register_alloc(core), stop)", "makes 0 trips and core 1 makes 1"),
+    ],
+)
+def test_cores_must_follow_the_same_control_flow(loop, complaint):
+    snippet = f"""
+        out, core = a, nl.program_id(0)
+        def body(_): nisa.tensor_copy(b, a)
+        def stop(_): return nisa.register_alloc(0)
+        {loop}
+    """
+    simulated_kernel(snippet)(X, Y)
+    with pytest.raises(SimulationError, match=complaint):
+        simulated_kernel(snippet)[2](X, Y)

@@ -56,6 +56,7 @@ def test_accepted_constructs():
         ("y = 2147483648", "2147483648, which does not fit a 32-bit int"),
         ("y = 1e39", "1e+39, which does not fit a 32-bit float"),
         ("y = {1: x}", "a dict whose keys are not str"),
+        ('y = float("nan")', "a NaN constant, which it may read as 0"),
         ("y = {x}", "a set"),
         ("y = sorted(x)", "the builtin sorted"),
         ("y = math.prod(x)", "math.prod"),

@@ -14,7 +14,7 @@ from accel_backend.nki.simulator.dtypes import STORED_AS
 from accel_backend.nki.simulator.errors import kernel_site, refusal
 from accel_backend.nki.simulator.layout import Shape
 from accel_backend.nki.simulator.memory import Buffer, Footprint, Lifetime, Memory, Storage
-from accel_backend.nki.simulator.team import Team
+from accel_backend.nki.simulator.team import Loop, Team
 from accel_backend.nki.simulator.tensor import Tensor
 from accel_backend.nki.simulator.timeline import Timeline
 from accel_backend.nki.simulator.view import View
@@ -45,6 +45,7 @@ class Core:
         self.program_id = program_id
         self.timeline = Timeline() if shapes_only else None
         self.instructions = 0
+        self.loops: list[Loop] = []  # the rolled ones, as they are entered
         self.accumulators: dict[Engine, np.ndarray] = {}
         self.footprints = {
             Buffer.sbuf: Footprint(Buffer.sbuf, chip.sbuf_bytes),

@@ -6,9 +6,10 @@ from typing import Any
 
 from accel_backend.nki.simulator.core import current_chip, current_core
 from accel_backend.nki.simulator.dtypes import dtype_named
-from accel_backend.nki.simulator.errors import refusal
+from accel_backend.nki.simulator.errors import kernel_site, refusal
 from accel_backend.nki.simulator.memory import Buffer
 from accel_backend.nki.simulator.registers import Register
+from accel_backend.nki.simulator.team import Loop
 from accel_backend.nki.simulator.tensor import DynamicSlice, Tensor, integer
 from lowering.targets.nki.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
 
@@ -112,6 +113,7 @@ def fori_loop(
     if integer(step, "the step") < 1:
         raise refusal(f"the step must be positive, not {step}")
     indices = range(_run_time_value(lower), _run_time_value(upper), step)
+    core.loops.append(Loop(len(indices), kernel_site()))
     # Without data the last iteration stands for all: it is the one that could be out of bounds.
     for index in indices[-1:] if core.timeline else indices:
         with core.loop_iteration(times=len(indices)):
@@ -123,7 +125,10 @@ def while_loop(init: Register, body_fun: Callable[[Register], Register]) -> None
     core, condition = current_core(), init
     if core.timeline:
         raise refusal("its trip count depends on data, so its time cannot be estimated")
+    loop = Loop(0, kernel_site())
+    core.loops.append(loop)
     while _run_time_value(condition):
+        loop.trips += 1
         with core.loop_iteration():
             condition = body_fun(condition)
 

@@ -15,7 +15,7 @@ from accel_backend.nki.simulator.core import Core, current_chip, running_core, s
 from accel_backend.nki.simulator.dtypes import STORED_AS, dtype_named
 from accel_backend.nki.simulator.errors import Site, kernel_site, refusal
 from accel_backend.nki.simulator.memory import Buffer, Memory, Storage
-from accel_backend.nki.simulator.team import Team
+from accel_backend.nki.simulator.team import Team, check_same_control_flow
 from accel_backend.nki.simulator.tensor import Tensor
 from lowering.targets.nki.chips import Chip
 
@@ -76,6 +76,7 @@ class Kernel:
             return Outcome(core, result, core.finish())
 
         outcomes = team.run([functools.partial(run_core, core) for core in range(self.cores)])
+        check_same_control_flow([outcome.core.loops for outcome in outcomes])
         arguments.write_back()
         return outcomes
 

@@ -5,11 +5,33 @@ from __future__ import annotations
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from accel_backend.nki.simulator.errors import refusal
+from accel_backend.nki.simulator.errors import Site, refusal
+
+
+@dataclass
+class Loop:
+    """One run of a rolled loop."""
+
+    trips: int
+    site: Site
+
+
+def check_same_control_flow(loops_by_core: Sequence[Sequence[Loop]]) -> None:
+    """Cores that branch differently may deadlock on a chip, and its compiler does not check."""
+    for loops in zip_longest(*loops_by_core):
+        if len({loop and loop.trips for loop in loops}) > 1:
+            counts = (f"makes {loop.trips} trips" if loop else "never gets here" for loop in loops)
+            raise refusal(
+                "the cores must follow the same control flow, but "
+                + " and ".join(f"core {core} {count}" for core, count in enumerate(counts)),
+                next(filter(None, loops)).site,
+            )
 
 
 class Team:

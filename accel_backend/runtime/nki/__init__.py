@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -33,7 +34,7 @@ class NkiRuntime(Runtime):
         sources = [self.standalone(program) for program in programs]
         distinct = dict(zip(sources, programs, strict=True))
         modules = {source: self._module(source, each) for source, each in distinct.items()}
-        return [_launcher(modules[source]) for source in sources]
+        return [_launcher(modules[source], distinct[source].name) for source in sources]
 
     def standalone(self, program: Program) -> str:
         return launchable(program, str(self._device), sdk.default_cores())
@@ -65,14 +66,31 @@ def open_runtime(device: torch.device, options: Options) -> Runtime:
     return NkiRuntime(device)
 
 
-def _launcher(module: ModuleType) -> Launcher:
+def _launcher(module: ModuleType, name: str) -> Launcher:
+    """NKI compiles a kernel at its first launch, so that is where a build can still fail."""
+    is_compiled = False
+
     def launch(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        nonlocal is_compiled
         try:
-            return module.launch(*inputs)
-        except IndexError as error:
-            raise IndexOutOfRange(str(error)) from None
+            results = module.launch(*inputs)
+        except Exception as error:  # NKI documents no type for its own
+            if _is_bad_index(error):
+                raise IndexOutOfRange(str(error)) from None
+            if is_compiled or isinstance(error, MemoryError | torch.OutOfMemoryError):
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            raise BuildError(f"NKI rejected a kernel\n{cause}", kernel=name) from error
+        is_compiled = True
+        return results
 
     return launch
+
+
+def _is_bad_index(error: Exception) -> bool:
+    """Raised by the generated `launch` itself, about the data, and not by NKI beneath it."""
+    raiser = traceback.extract_tb(error.__traceback__)[-1]
+    return isinstance(error, IndexError) and raiser.name == "launch"
 
 
 def _label(source: str, program: Program) -> str:

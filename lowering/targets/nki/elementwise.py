@@ -1,5 +1,6 @@
 """Prints the values between stages, each in the outermost loop that it can be computed in."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from lowering.targets.nki.instructions import (
     Instruction,
     Limb,
 )
-from lowering.targets.nki.nest import Nest, Tile, literal, nki_type
+from lowering.targets.nki.nest import Nest, Tile, literal, nki_type, written
 
 VALID = "valid"  # the kernel's column that stays 1 while every index is in range
 _STEMS = {
@@ -88,7 +89,7 @@ class Elementwise:
         match value:
             case Const(number):
                 tile = nest.allocate("constant", dtype)
-                nest.issue("memset", tile.name, literal(number, dtype))
+                nest.issue("memset", *written(tile, number))
                 return tile
             case Iota():
                 return transfers.count(nest, value)
@@ -193,22 +194,22 @@ class Elementwise:
         predicate = self.tile(test)
         if predicate.dtype.is_floating_point:
             predicate = nest.converted(predicate, torch.uint8, predicate.axes)
-        if isinstance(constant := narrow(over), Const):
-            source = literal(constant.number, value.dtype)
-        else:
+        constant = narrow(over)
+        if not isinstance(constant, Const):
             branch = self.tile(over)
             source = nest.view(nest.converted(branch, value.dtype, branch.axes), axes)
         tile = self._writable(nest, under, value.dtype, axes)
-        nest.issue(
-            "tensor_copy_predicated", tile.name, source, nest.view(predicate, axes), **options
+        operands = (
+            written(tile, constant.number) if isinstance(constant, Const) else (tile.name, source)
         )
+        nest.issue("tensor_copy_predicated", *operands, nest.view(predicate, axes), **options)
         return tile
 
     def _writable(self, nest: Nest, value: Value, dtype: torch.dtype, axes: Axes) -> Tile:
         """A tile of the value that may be overwritten: its own, if nothing else will read it."""
         if isinstance(constant := narrow(value), Const):
             tile = nest.allocate("chosen", dtype, axes)
-            nest.issue("memset", tile.name, literal(constant.number, dtype))
+            nest.issue("memset", *written(tile, constant.number))
             return tile
         source = self.tile(value)
         is_alias = isinstance(value, Instruction) and value.op in ("bits", "check")
@@ -247,7 +248,7 @@ class Elementwise:
         return step.args[self._is_scalar(step.args[0], step)]
 
     def _scalar(self, nest: Nest, value: Value) -> str:
-        if isinstance(constant := narrow(value), Const):
+        if isinstance(constant := narrow(value), Const) and not math.isnan(constant.number):
             return literal(constant.number, constant.dtype)
         return nest.view(nest.converted(self.tile(value), torch.float32, ()))
 

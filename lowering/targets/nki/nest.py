@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import sympy
@@ -21,7 +22,14 @@ from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.planning import Rolled
 
 Pattern = list[tuple[Size, Size]]  # (stride, count), outermost first
+Inner = Callable[[bool], None]  # writes a loop's body; told whether the cores have yet to divide it
 INDENT = "    "
+# Each is a whole number that float32 holds, so it survives the engines' arithmetic.
+_NAN_BITS = {
+    torch.float32: (torch.int32, 0x7FC00000),
+    torch.bfloat16: (torch.int16, 0x7FC0),
+    torch.float16: (torch.int16, 0x7E00),
+}
 
 
 @dataclass(eq=False)
@@ -161,44 +169,56 @@ class Nest:
     def _open(self, levels: Sequence[Level], body: Callable[[], None], shared_out: bool) -> None:
         if not levels:
             return body()
-
-        def inner() -> None:
-            self._open(levels[1:], body, False)
-
         write = self._roll if isinstance(levels[0].constraint, Rolled) else self._unroll
-        write(levels[0], inner, shared_out)
+        write(levels[0], partial(self._open, levels[1:], body), shared_out)
 
-    def _unroll(self, level: Level, body: Callable[[], None], shared_out: bool) -> None:
-        axis, step = level.constraint.axis, level.constraint.size
+    def _unroll(self, level: Level, inner: Inner, shared_out: bool) -> None:
+        axis, step, counter = level.constraint.axis, level.constraint.size, level.counter
         span, size = self._settle_size(level.span), self._settle_size(level.valid)
         if is_static(span) and span <= step and not isinstance(level.constraint, Vector):
-            with self.block(None, Block(axis, span, {level.counter: 0})):
-                return body()
+            with self.block(None, Block(axis, span, {counter: 0})):
+                return inner(shared_out)
         first, stride = (symbol("core") * step, symbol("cores") * step) if shared_out else (0, step)
-        header = f"for {level.counter} in {call('range', *map(as_python, (first, span, stride)))}:"
+        # The cores must run the same rolled loops, so both take the last of an odd number of tiles.
+        repeats_last = shared_out and -(-span // step) % 2 == 1 and self._rolls_within(axis)
+        turn, start = (f"{counter}_turn", 0) if repeats_last else (counter, first)
+        header = f"for {turn} in {call('range', *map(as_python, (start, span, stride)))}:"
         is_even = is_static(size) or (is_static(span) and span % step == 0)
         name = f"{axis.name}_{'rows' if isinstance(level.constraint, Vector) else 'size'}"
         with self.block(header, Block(axis, step if is_even else symbol(name))):
+            if repeats_last:
+                last = (span - 1) // step * step
+                self.write(f"{counter} = min({turn} + {as_python(first)}, {last})")
             if not is_even:
                 self.write(f"{name} = {as_python(size)}")
-            body()
+            inner(False)
 
-    def _roll(self, level: Level, body: Callable[[], None], shared_out: bool) -> None:
-        """The index of a rolled loop allows no arithmetic, so a tile keeps count instead."""
+    def _roll(self, level: Level, inner: Inner, shared_out: bool) -> None:
+        """The index of a rolled loop allows no arithmetic, so a tile keeps count instead.
+
+        Cores whose trip counts differ may deadlock. Of an odd number, both take the middle trip.
+        """
         axis, step, counter = level.constraint.axis, level.constraint.size, level.counter
         trips, rest = divmod(level.span, step)
-        first, stride = (f"{step} * core", f"{step} * cores") if shared_out else ("0", str(step))
+        first, count = "0", str(trips)
+        if shared_out:
+            first, count = f"{trips // 2 * step} * core", f"({trips} + cores - 1) // cores"
         function = self.name(f"{counter}_body")
         self.write(f"{counter} = {self.routine('tiles', 'new_counter', first)}")
         with self.block(f"def {function}(_):", Block(axis, step, rolled=level)):
-            body()
-            self.write(self.routine("tiles", "advance", str(counter), stride))
-        count = f"({trips} - core + cores - 1) // cores" if shared_out else str(trips)
+            inner(False)
+            self.write(self.routine("tiles", "advance", str(counter), str(step)))
         self.write(call("nl.fori_loop", "0", count, function))
         if rest:
-            header = "if core == cores - 1:" if shared_out else None
-            with self.block(header, Block(axis, rest, {counter: trips * step})):
-                body()
+            with self.block(None, Block(axis, rest, {counter: trips * step})):
+                inner(shared_out)
+
+    def _rolls_within(self, axis: Axis) -> bool:
+        """Whether the outermost loop, which is over `axis`, has a rolled one inside it."""
+        levels = (
+            each for a in self.layout.order if a is not axis for each in self.indexing.levels(a)
+        )
+        return any(isinstance(level.constraint, Rolled) for level in levels)
 
     def _settle_size(self, size: Size) -> Size:
         """Every iteration of a rolled loop is as long as its first."""
@@ -228,9 +248,18 @@ def nki_type(dtype: torch.dtype) -> str:
     return "nl.bool_" if dtype == torch.bool else f"nl.{str(dtype).removeprefix('torch.')}"
 
 
+def written(tile: Tile, number: float) -> tuple[str, str]:
+    """The destination and the constant of an instruction that writes `number` to a tile."""
+    if not math.isnan(number):
+        return tile.name, literal(number, tile.dtype)
+    integer, bits = _NAN_BITS[tile.dtype]
+    return f"{tile.name}.view({nki_type(integer)})", f"0x{bits:X}"
+
+
 def literal(number: float, dtype: torch.dtype = torch.float32) -> str:
     if not dtype.is_floating_point:
         return str(int(number))
-    if not math.isfinite(number):
+    assert not math.isnan(number), "NKI's parser may read NaN as 0, so it is written as bits"
+    if math.isinf(number):
         return f'float("{number}")'
     return repr(float(str(np.float32(number))))  # the shortest text that gives this float32

@@ -28,6 +28,8 @@ _BELOW_ONE = 0.99999994
 _LARGEST = 3.4028235e38
 _SECOND_LARGEST = 3.4028233e38
 _THIRD_LARGEST = 3.4028231e38
+_NAN_32 = 0x7FC00000  # as bits, since NKI's parser may read a NaN constant as 0
+_NAN_16 = 0x7FC0  # in float16 and in bfloat16
 _FIRST_NAN = 32640.5  # the bits of a bfloat16 magnitude exceed this only for NaN
 
 
@@ -72,7 +74,12 @@ def start_topk(
 ) -> None:
     """Prepare for `merge_topk`, with values that cannot beat any element."""
     if values.dtype == nl.float32 or values.dtype == nl.bfloat16 or values.dtype == nl.float16:
-        nisa.memset(values, float("-inf") if largest else float("nan"))
+        if largest:
+            nisa.memset(values, float("-inf"))
+        elif values.dtype == nl.float32:
+            nisa.memset(values.view(nl.int32), _NAN_32)
+        else:
+            nisa.memset(values.view(nl.int16), _NAN_16)
     elif values.dtype == nl.int32:
         nisa.memset(values, -2147483648 if largest else 2147483647)
     else:  # converting saturates
@@ -186,7 +193,7 @@ def _best_of_groups(data: nl.NkiTensor, size: int, largest: bool) -> nl.NkiTenso
         op = nl.maximum if largest else nl.minimum
         nisa.tensor_reduce(best[:, slots], op, numbers.reshape(shape), axis=2)
         nisa.tensor_reduce(marked[:, slots], nl.maximum, marks.reshape(shape), axis=2)
-    nisa.tensor_copy_predicated(best, float("nan"), marked.view(nl.uint16), not largest)
+    nisa.tensor_copy_predicated(best.view(nl.int32), _NAN_32, marked.view(nl.uint16), not largest)
     return best
 
 
