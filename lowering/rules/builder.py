@@ -28,7 +28,7 @@ from lowering.ir import (
     volume,
     walk,
 )
-from lowering.ir.dtypes import NAMES, Number, held_by
+from lowering.ir.dtypes import NAMES, Number, extremes, held_by
 from lowering.refusal import Refusal
 from lowering.rules.operand import Operand
 from lowering.sizes import Size, Sizes
@@ -92,6 +92,10 @@ class Builder:
             return self.define((), lambda _: Const(held_by(number, dtype), dtype))
         if not getattr(number, "is_integer", False):
             raise Refusal(f"a scalar of type {type(number).__name__} is not supported")
+        carrier = torch.int64 if dtype.is_floating_point or dtype == torch.bool else dtype
+        lowest, highest = extremes(carrier)
+        if not (self.sizes.at_most(lowest, number) and self.sizes.at_most(number, highest)):
+            raise Refusal(f"{carrier} cannot hold {self.sizes.hint(number)}")
         return self.define((), lambda _: Iota(Index(constant=number))).to(dtype)
 
     def iota(self, length: Size, trailing_dims: int = 0) -> Operand:
