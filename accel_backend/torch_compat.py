@@ -98,11 +98,19 @@ def _schema(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
 
+_UNDECLARED_VIEWS = {
+    aten._unsafe_view.default,
+    aten.unsafe_chunk.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+}
+
+
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
     aliases = (result.alias_info for result in getattr(_schema(node), "returns", ()))
-    return node.target is aten._unsafe_view.default or any(a and not a.is_write for a in aliases)
+    return node.target in _UNDECLARED_VIEWS or any(a and not a.is_write for a in aliases)
 
 
 def mutates(node: Node) -> bool:

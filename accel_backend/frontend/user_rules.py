@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from accel_backend.frontend.decompositions import decompositions
+from accel_backend.frontend.mixed_norms import MIXED_NORMS
 from accel_backend.torch_compat import functional_overloads, untraced, without_mutation
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -35,7 +36,7 @@ def register_rule(op: Any) -> Callable[[Rule], Rule]:
 
 
 def all_decompositions() -> dict[Any, Callable[..., Any]]:
-    return decompositions() | _rules
+    return decompositions() | MIXED_NORMS | _rules
 
 
 def _apply(rule: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,7 @@ class Partition:
         self._roots = set(demand.roots.values())
         self._units = units
         self._readers: dict[Tensor, list[Tensor]] = defaultdict(list)
-        self._refused: dict[tuple[Group, Group], RefusedFusion] = {}
+        self._refused: dict[tuple[Group, Group], tuple[Tensor, Tensor, str]] = {}
         self._group_of = self._one_group_each()
         self._dependencies = self._connect(demand)
         edges = [
@@ -78,8 +78,15 @@ class Partition:
 
     @property
     def refused_fusions(self) -> list[RefusedFusion]:
-        standing = self._dependencies.graph
-        return [why for pair, why in self._refused.items() if all(g in standing for g in pair)]
+        """For each two kernels that stayed apart, the last reason given."""
+        apart = {
+            (self._group_of[source], self._group_of[reader]): RefusedFusion(
+                source.origin, reader.origin, reason
+            )
+            for source, reader, reason in self._refused.values()
+            if self._group_of[source] is not self._group_of[reader]
+        }
+        return list(apart.values())
 
     def tried(self, group: Group, is_fusion: bool = False) -> tuple[Candidate, Verdict]:
         if not group.tried:
@@ -148,8 +155,7 @@ class Partition:
             if refusal := self.tried(merged, is_fusion=True)[1].refusal:
                 raise Refusal(refusal)
         except Refusal as reason:
-            why = RefusedFusion(source.origin, reader.origin, str(reason))
-            self._refused[producer, consumer] = why
+            self._refused[producer, consumer] = source, reader, str(reason)
             return
         self._dependencies.merge(parts, merged)
         self._group_of |= dict.fromkeys(merged.members, merged)

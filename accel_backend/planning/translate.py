@@ -95,7 +95,8 @@ class Translation:
         if any(x.device != device for arg in node.all_input_nodes for x in _examples(arg)):
             raise Refusal("its tensors are on several devices")
         target = self.target_for(device)
-        result = self._layout(examples[0], target)
+        # A view's pieces are never stored, so no later step would notice an empty one.
+        result, *_ = (self._layout(x, target) for x in examples[: None if is_view(node) else 1])
         b = Builder(self._origin(node), result, device, self.symbols.sizes, target)
         results = self._apply(node, b, target)
         if isinstance(results, Operand):

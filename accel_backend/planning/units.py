@@ -12,6 +12,7 @@ MOST_INLINED = 48  # operators that one unit takes in
 MOST_REPEATED = 4  # operators of a tensor that each of its users computes for itself
 MOST_REPEATED_UNLOADED = 12  # the same, if it is made from small tensors alone
 MOST_IN_PRODUCT = 12  # operators of a product's operand, which is computed again for each tile
+MOST_CHAINED = 3  # lookups in one unit, each of which depends on the last
 LARGE = 1 << 16  # elements, beyond which repeating a costly operator is worse than a launch
 
 
@@ -25,10 +26,21 @@ class Units:
         self.members: set[Tensor] = {*self._roots, *forced}
         self.hoisted: set[Tensor] = set()  # costly, and read many times over by a larger tensor
         self.sources: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # units and inputs read
+        self._cut_chains_of_lookups()
         self._choose()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return tensor in self.members
+
+    def _cut_chains_of_lookups(self) -> None:
+        """Inlined, each step of `x = x[x]` would double the loads of the one before."""
+        chained: dict[Tensor, int] = {}
+        for tensor in self.order:
+            sources = (r.tensor for r in tensor.reads if not r.tensor.stage)
+            before = max((chained[t] for t in sources if t not in self.members), default=0)
+            chained[tensor] = before + _looks_up(tensor)
+            if chained[tensor] >= MOST_CHAINED and _looks_up(tensor):
+                self.members.add(tensor)
 
     def _choose(self) -> None:
         repeatable = self._repeatable()
@@ -124,6 +136,10 @@ def _is_view(tensor: Tensor) -> bool:
 
 def _computes(tensor: Tensor) -> bool:
     return bool(tensor.reads) and not _is_view(tensor)
+
+
+def _looks_up(tensor: Tensor) -> bool:
+    return any(index.lookups for read in tensor.reads for index in read.index)
 
 
 def _is_costly(tensor: Tensor) -> bool:

@@ -35,6 +35,7 @@ from lowering.refusal import Refusal
 from lowering.sizes import Size, Sizes, contiguous_strides, product
 
 MOST_VALUES = 400
+MOST_NESTED = 8  # loads whose addresses each depend on the last
 Position = tuple[Index, ...]
 # Work on one value, which yields each element that it needs and is sent it. Plain recursion would
 # outgrow Python's stack on a long chain of operators.
@@ -103,6 +104,7 @@ class _Attempt:
         self.stages: dict[Stage, Stage] = {}
         self.stage_reads: list[tuple[Index, Index]] = []
         self.uses: dict[Tensor, list[Position]] = defaultdict(list)
+        self.nesting: dict[Value, int] = {}  # of each load
         self.in_product = False
 
     def wishes(self) -> Iterator[tuple[Index, Index]]:
@@ -141,6 +143,10 @@ class _Attempt:
         value: Value
         if tensor.body is None or self.is_loaded(tensor):
             value = self.intern(Load(tensor.buffer, Index.offset(position, tensor.buffer.strides)))
+            before = (self.nesting.get(each, 0) for each in walk(value.operands))
+            self.nesting[value] = 1 + max(before, default=0)
+            if self.nesting[value] > MOST_NESTED:
+                raise Refusal(f"a kernel has at most {MOST_NESTED} lookups in a chain")
         else:
             if tensor.stage:
                 value = yield from self._read_stage(tensor, tensor.stage, position)

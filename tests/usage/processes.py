@@ -7,13 +7,12 @@ import torch
 PATIENCE = 240  # seconds, after which a process counts as hung
 
 
-def exit_codes(*jobs):
+def exit_codes(*jobs, threads=1):
     """Run the jobs at the same time, each in its own process."""
 
     def run(job):
-        torch.set_num_threads(
-            1
-        )  # as in a DataLoader worker: OpenMP's threads do not survive a fork
+        if threads:  # as in a DataLoader worker: OpenMP's threads do not survive a fork
+            torch.set_num_threads(threads)
         job()
 
     context = multiprocessing.get_context("fork")

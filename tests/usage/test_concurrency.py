@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.harness import running_on, traced
-from tests.usage.processes import PATIENCE
+from tests.usage.processes import PATIENCE, exit_codes
 
 
 def search(queries, corpus):
@@ -69,3 +69,19 @@ def test_dataloader_workers_after_a_fork(compiled_in, two_threads):
         found, launches = zip(*loader)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert all(launches)
+
+
+@pytest.mark.parametrize("in_parent", [10_000, 1_000_000])
+def test_a_forked_child_may_use_threads(in_parent, two_threads):
+    function = torch.compile(lambda x: x * 2 + 1, backend="accel", dynamic=True)
+
+    def job():
+        for size in (10_000, 1_000_000):
+            assert function(torch.ones(size)).sum() == 3 * size
+        assert torch.get_num_threads() == 2
+
+    with traced() as trace:
+        function(torch.ones(in_parent))
+    assert trace.ran
+    assert exit_codes(job, threads=None) == [0]
+    job()

@@ -11,6 +11,7 @@ from accel_backend.errors import BuildError, IndexOutOfRange
 from accel_backend.options import Options
 from accel_backend.runtime import Launcher, Runtime
 from accel_backend.runtime.cpu import compiler
+from accel_backend.runtime.cpu.forks import make_safe_to_fork
 from accel_backend.runtime.cpu.launcher import launcher_source, standalone_source
 from accel_backend.runtime.cpu.processor import InstructionSet, host_instructions, host_machine
 from accel_backend.torch_compat import empty_strided_cpu
@@ -34,9 +35,11 @@ class CpuRuntime(Runtime):
 
     def _library(self, program: Program) -> ctypes.CDLL:
         try:
-            return compiler.load(program.source, self._flags)
+            library = compiler.load(program.source, self._flags)
         except compiler.CompilerError as error:
             raise BuildError(str(error), program.name) from error
+        make_safe_to_fork(library)
+        return library
 
 
 def open_runtime(device: torch.device, options: Options) -> Runtime:
