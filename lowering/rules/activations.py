@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+import torch
+
 from lowering.refusal import Refusal
 from lowering.rules.arithmetic import clamp, promoted
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
+from lowering.rules.scalars import coefficient
 
 
 def floating(x: Operand) -> Operand:
@@ -29,7 +32,7 @@ def hardtanh(b: Builder, x: Operand, low: Any = -1, high: Any = 1) -> Operand:
 @rule(aten.leaky_relu.default)
 def leaky_relu(b: Builder, x: Operand, slope: float = 0.01) -> Operand:
     x = floating(x)
-    return b.where(x > 0, x, x * slope)
+    return b.where(x > 0, x, x * coefficient(b, slope))
 
 
 @rule(aten.tanh.default)
@@ -75,24 +78,35 @@ def _log1p(b: Builder, x: Operand) -> Operand:
 
 @rule(aten.expm1.default)
 def expm1(b: Builder, x: Operand) -> Operand:
-    return _expm1(promoted(b, x))
+    return _expm1(b, promoted(b, x))
 
 
-def _expm1(x: Operand) -> Operand:
-    """An identity that does not cancel near zero."""
-    return (x * 0.5).apply("tanh") * (x.apply("exp") + 1)
+def _expm1(b: Builder, x: Operand) -> Operand:
+    """An identity that does not cancel near zero. A tiny `x`, whose half may underflow, stays."""
+    is_tiny = x.apply("abs") < torch.finfo(x.dtype).eps
+    return b.where(is_tiny, x, (x * 0.5).apply("tanh") * (x.apply("exp") + 1))
+
+
+@rule(aten.atanh.default)
+def atanh(b: Builder, x: Operand) -> Operand:
+    """Taken of the magnitude, since the quotient would cancel near -1."""
+    x = promoted(b, x)
+    size = x.apply("abs")
+    angle = _log1p(b, size * 2 / (-size + 1)) * 0.5
+    return b.where(x > 0, angle, b.where(x < 0, -angle, x))
 
 
 @rule(aten.softplus.default)
 def softplus(b: Builder, x: Operand, beta: Any = 1, threshold: Any = 20) -> Operand:
-    x = floating(x)
+    x, beta, threshold = floating(x), coefficient(b, beta), coefficient(b, threshold)
     return b.where(x * beta > threshold, x, _log1p(b, (x * beta).apply("exp")) / beta)
 
 
 @rule(aten.elu.default)
 def elu(b: Builder, x: Operand, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Operand:
     x = floating(x)
-    return b.where(x < 0, _expm1(x * input_scale) * (alpha * scale), x * scale)
+    alpha, scale, input_scale = (coefficient(b, each) for each in (alpha, scale, input_scale))
+    return b.where(x < 0, _expm1(b, x * input_scale) * (alpha * scale), x * scale)
 
 
 def _ramp(x: Operand) -> Operand:

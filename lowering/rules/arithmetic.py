@@ -11,6 +11,7 @@ from lowering.refusal import Refusal
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
+from lowering.rules.scalars import coefficient, held
 
 
 def promoted(b: Builder, x: Any, dtype: torch.dtype | None = None) -> Operand:
@@ -18,12 +19,19 @@ def promoted(b: Builder, x: Any, dtype: torch.dtype | None = None) -> Operand:
     return b.cast(x, dtype or b.result.dtype).widened()
 
 
-def _second_operand(b: Builder, x: Any, scales: bool) -> Operand:
+def second_operand(b: Builder, x: Any, scales: bool) -> Operand:
     """Eager leaves some scalars in float32 when it computes in half precision."""
     is_number = not isinstance(x, Operand)
     on_cpu = b.device.type == "cpu"
     unrounded = scales and (is_number or x.tensor.numel == 1) if on_cpu else is_number
     return b.cast(x, torch.float32) if unrounded and b.result.dtype in HALVES else promoted(b, x)
+
+
+def _parameter(b: Builder, x: Any) -> Operand:
+    """A bound or an `alpha`. On the CPU, eager makes a number fit the result's own type."""
+    if isinstance(x, Operand):
+        return promoted(b, x)
+    return held(b, x, b.result.dtype).widened() if b.device.type == "cpu" else coefficient(b, x)
 
 
 def _is_boolean(x: Any) -> bool:
@@ -35,9 +43,8 @@ def _additive(op: str, b: Builder, x: Any, y: Any, alpha: Any = 1) -> Operand:
         raise Refusal("eager does not subtract booleans")
     if isinstance(alpha, float) and not b.result.dtype.is_floating_point:
         raise Refusal("eager does not scale integers by a float alpha")
-    other = _second_operand(b, y, scales=False)
-    scaled = other if alpha == 1 else other * _second_operand(b, alpha, scales=False)
-    return promoted(b, x).apply(op, scaled)
+    other = second_operand(b, y, scales=False)
+    return promoted(b, x).apply(op, other if alpha == 1 else other * _parameter(b, alpha))
 
 
 rule(aten.add.Tensor, aten.add.Scalar)(partial(_additive, "add"))
@@ -47,37 +54,13 @@ rule(aten.sub.Tensor, aten.sub.Scalar)(partial(_additive, "sub"))
 @rule(aten.rsub.Tensor, aten.rsub.Scalar)
 def rsub(b: Builder, x: Operand, y: Any, alpha: Any = 1) -> Operand:
     if alpha == 1 and not (_is_boolean(x) or _is_boolean(y)):
-        return _second_operand(b, y, scales=False) - promoted(b, x)
+        return second_operand(b, y, scales=False) - promoted(b, x)
     return _additive("sub", b, y, x, alpha)
 
 
 @rule(aten.mul.Tensor, aten.mul.Scalar)
 def mul(b: Builder, x: Any, y: Any) -> Operand:
-    return promoted(b, x) * _second_operand(b, y, scales=True)
-
-
-@rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
-def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Operand:
-    if rounding_mode == "floor":
-        return _whole_division("floordiv", b, x, y)
-    if rounding_mode == "trunc":
-        below = _whole_division("floordiv", b, x, y)
-        inexact = _whole_division("mod", b, x, y) > 0
-        return b.where((below < 0) & inexact, below + 1, below)
-    divisor = _second_operand(b, y, scales=True)
-    if b.device.type == "cuda" and not isinstance(y, Operand):
-        return promoted(b, x) * (1 / divisor)  # as eager does there
-    return promoted(b, x) / divisor
-
-
-def _whole_division(op: str, b: Builder, x: Any, y: Any) -> Operand:
-    if b.result.dtype.is_floating_point or isinstance(y, Operand) or not b.sizes.at_most(1, y):
-        raise Refusal("only integers are divided with rounding, and by a positive number")
-    return promoted(b, x).apply(op, promoted(b, y))
-
-
-rule(aten.floor_divide.default)(partial(_whole_division, "floordiv"))
-rule(aten.remainder.Scalar)(partial(_whole_division, "mod"))
+    return promoted(b, x) * second_operand(b, y, scales=True)
 
 
 @rule(aten.pow.Tensor_Scalar)
@@ -93,13 +76,6 @@ def power(b: Builder, x: Operand, exponent: Any) -> Operand:
     if x.dtype.is_floating_point and exponent in (-1, -2):
         return 1 / (x if exponent == -1 else square)
     raise Refusal(f"the exponent {exponent} is not supported")
-
-
-@rule(aten.addcmul.default)
-def addcmul(b: Builder, x: Operand, first: Operand, second: Operand, value: Any = 1) -> Operand:
-    if b.result.dtype == torch.bool:
-        raise Refusal("eager has no addcmul of booleans")
-    return promoted(b, x) + promoted(b, first) * value * promoted(b, second)
 
 
 @rule(aten.reciprocal.default)
@@ -134,8 +110,8 @@ def clamp(b: Builder, x: Operand, min: Any = None, max: Any = None) -> Operand:
     if b.result.dtype == torch.bool:
         raise Refusal("booleans are not clamped")
     x = promoted(b, x)
-    x = x if min is None else x.apply("maximum", promoted(b, min))
-    return x if max is None else x.apply("minimum", promoted(b, max))
+    x = x if min is None else x.apply("maximum", _parameter(b, min))
+    return x if max is None else x.apply("minimum", _parameter(b, max))
 
 
 @rule(aten.clamp_max.default, aten.clamp_max.Tensor)

@@ -95,7 +95,7 @@ class Builder:
         carrier = torch.int64 if dtype.is_floating_point or dtype == torch.bool else dtype
         lowest, highest = extremes(carrier)
         if not (self.sizes.at_most(lowest, number) and self.sizes.at_most(number, highest)):
-            raise Refusal(f"{carrier} cannot hold {self.sizes.hint(number)}")
+            raise Refusal(f"{carrier} cannot hold {self.sizes.value(number)}")
         return self.define((), lambda _: Iota(Index(constant=number))).to(dtype)
 
     def iota(self, length: Size, trailing_dims: int = 0) -> Operand:

@@ -1,6 +1,5 @@
 """Tensors made from nothing, and copies."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -10,25 +9,14 @@ from lowering.refusal import Refusal
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
+from lowering.rules.scalars import held
 from lowering.sizes import Size
-
-
-def fill_value(b: Builder, value: Any, dtype: torch.dtype) -> Operand:
-    """A value to fill with. Eager rejects one that overflows, where arithmetic would round it."""
-    overflows = (
-        isinstance(value, int | float)
-        and dtype.is_floating_point
-        and torch.finfo(dtype).max < abs(value) < math.inf
-    )
-    if overflows:
-        raise Refusal(f"{dtype} cannot hold {value}")
-    return b.cast(value, dtype)
 
 
 def constant(value: Any, b: Builder, *_: Any, **options: Any) -> Operand:
     if options.get("pin_memory"):
         raise Refusal("pinned memory comes from eager")
-    return b.expand(fill_value(b, value, b.result.dtype), b.result.shape)
+    return b.expand(held(b, value, b.result.dtype), b.result.shape)
 
 
 rule(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)(partial(constant, 0))

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from lowering.ir import Index, Value
+from lowering.ir import Index, InRange, Iota, Read, Tensor, TopK, walk
 from lowering.refusal import Refusal
 from lowering.rules.builder import Builder, Position, replaced
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
+from lowering.sizes import Size, product
 
 
 def checked(b: Builder, index: Operand, x: Operand, dim: int) -> Operand:
@@ -42,15 +43,8 @@ def gather(b: Builder, x: Operand, dim: int, index: Operand, sparse_grad: bool =
 
 
 def take_along(b: Builder, x: Operand, dim: int, index: Operand) -> Operand:
-    return b.define(
-        index.shape, lambda p: _look_up(b, x, replaced(p, dim, Index.of(b.at(index, p))))
-    )
-
-
-def _look_up(b: Builder, x: Operand, position: Sequence[Index]) -> Value:
-    if any(size == 1 and i.lookups for size, i in zip(x.shape, position, strict=True)):
-        raise Refusal("an index into a dimension of size 1 would go unchecked")
-    return b.at(x, position)
+    found = b.view(x, index.shape, lambda p: replaced(p, dim, Index.of(b.at(index, p))))
+    return _still_checked(b, found, index, x, dim)
 
 
 @rule(aten.index_select.default)
@@ -77,13 +71,57 @@ def take(b: Builder, x: Operand, indices: dict[int, Operand]) -> Operand:
     first = min(indices) if max(indices) - min(indices) < len(indices) else 0
     rest = [size for dim, size in enumerate(x.shape) if dim not in indices]
 
-    def element(position: Position) -> Value:
+    def source(position: Position) -> list[Index]:
         within = position[first : first + len(picked)]
         others = iter(position[:first] + position[first + len(picked) :])
-        source = [
+        return [
             Index.of(b.at(indices[dim], within)) if dim in indices else next(others)
             for dim in range(x.ndim)
         ]
-        return _look_up(b, x, source)
 
-    return b.define((*rest[:first], *picked, *rest[first:]), element)
+    found = b.view(x, (*rest[:first], *picked, *rest[first:]), source)
+    for dim, index in indices.items():
+        found = _still_checked(b, found, index, x, dim, trailing_dims=len(rest) - first)
+    return found
+
+
+def _still_checked(
+    b: Builder, found: Operand, index: Operand, x: Operand, dim: int, trailing_dims: int = 0
+) -> Operand:
+    """Where `x` is broadcast, no address uses the index, so a select keeps its check alive."""
+    if not isinstance(index.tensor.element, InRange) or _varies(b, x.tensor, dim):
+        return found
+    return b.where(b.reshape(index, (*index.shape, *[1] * trailing_dims)) < 0, 0, found)
+
+
+def _varies(b: Builder, tensor: Tensor, dim: int) -> bool:
+    """Whether the position along `dim` reaches an address or a value."""
+    pending, seen = [(tensor, dim)], set()
+    while pending:
+        tensor, dim = place = pending.pop()
+        axis = tensor.axes[dim]
+        if place in seen or axis.size == 1:
+            continue
+        seen.add(place)
+        if tensor.body is None and tensor.buffer.strides[dim] != 0:
+            return True
+        for value in walk(filter(None, [tensor.body])):
+            if isinstance(value, Iota) and axis in value.axes:
+                return True
+            if isinstance(value, TopK) and axis is value.rank:
+                return True
+            if isinstance(value, Read):
+                moved = (d for d, index in enumerate(value.index) if axis in index.strides)
+                pending += [(value.tensor, each) for d in moved for each in _spanned(b, value, d)]
+    return False
+
+
+def _spanned(b: Builder, read: Read, dim: int) -> list[int]:
+    """The tensor's own dimensions that a dimension of the shape it is read with runs through."""
+
+    def span(shape: Sequence[Size], dim: int) -> tuple[int, int]:
+        return b.sizes.value(product(shape[dim + 1 :])), b.sizes.value(product(shape[dim:]))
+
+    step, end = span(read.shape, dim)
+    spans = (span(read.tensor.shape, own) for own in range(read.tensor.ndim))
+    return [own for own, (low, high) in enumerate(spans) if low < end and step < high]

@@ -7,10 +7,10 @@ from typing import Any
 
 from lowering.refusal import Refusal
 from lowering.rules.builder import Builder, replaced
-from lowering.rules.creation import fill_value
 from lowering.rules.indexing import take
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
+from lowering.rules.scalars import held
 from lowering.rules.views import from_front, slice_bounds
 from lowering.sizes import Size, exact_quotient, is_static, normal, product
 
@@ -128,7 +128,7 @@ def select_backward(b: Builder, gradient: Operand, shape: Sequence[Size], *where
 
 @rule(aten.constant_pad_nd.default)
 def pad(b: Builder, x: Operand, widths: Sequence[Size], value: Any = 0) -> Operand:
-    filler = fill_value(b, value, x.dtype)
+    filler = held(b, value, x.dtype)
     for dim, *ends in zip(reversed(range(x.ndim)), widths[::2], widths[1::2]):
         front, back = (0 if b.sizes.at_most(0, width) else -width for width in ends)
         pieces = [b.expand(filler, replaced(x.shape, dim, width)) for width in ends]

@@ -12,6 +12,7 @@ from lowering.rules.activations import floating
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import RULES_BY_NAME, aten, rule
+from lowering.rules.scalars import coefficient
 from lowering.rules.views import transpose
 from lowering.sizes import product
 
@@ -42,10 +43,10 @@ def add_bias(
         raise Refusal("the bias is larger than the product")
     if alpha == 0:
         raise Refusal("with alpha=0, whether NaN in the factors shows depends on the library")
-    total = total if alpha == 1 else total * alpha
+    total = total if alpha == 1 else total * coefficient(b, alpha)
     if beta == 0:  # eager does not read the bias, so NaN in it does not show
         return total
-    return total + (bias.widened() if beta == 1 else bias.widened() * beta)
+    return total + (bias.widened() if beta == 1 else bias.widened() * coefficient(b, beta))
 
 
 @rule(aten._grouped_mm.default)
@@ -104,9 +105,10 @@ def _squared_norms(b: Builder, x: Operand) -> Operand:
 
 @rule(aten._euclidean_dist.default)
 def euclidean_distances(b: Builder, x: Operand, y: Operand) -> Operand:
+    """In eager's order: the two norms could overflow if they were added first."""
     cross = b.matmul(x, transpose(b, y, -2, -1))
-    norms = _squared_norms(b, floating(x)) + transpose(b, _squared_norms(b, floating(y)), -2, -1)
-    return (norms - cross * 2).apply("maximum", 0).apply("sqrt")
+    first, second = (_squared_norms(b, floating(each)) for each in (x, y))
+    return (first - cross * 2 + transpose(b, second, -2, -1)).apply("maximum", 0).apply("sqrt")
 
 
 @rule(aten._cdist_forward.default)

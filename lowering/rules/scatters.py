@@ -7,15 +7,15 @@ import torch
 
 from lowering.ir import MAX, SUM, Positions, Read, TopK
 from lowering.refusal import Refusal
+from lowering.rules.budget import affords
 from lowering.rules.builder import Builder, replaced
-from lowering.rules.creation import fill_value
 from lowering.rules.indexing import check_alongside, checked, take_along, wrapped
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
-from lowering.sizes import is_static, product
+from lowering.rules.scalars import held
+from lowering.sizes import is_static
 
 MOST_UNROLLED = 8  # indices for each row that are compared one by one, in a row of any length
-MOST_COMPARISONS = 8192  # for more: a row's length times its indices
 
 
 @rule(aten.scatter.value, aten.scatter.src)
@@ -27,15 +27,20 @@ def scatter(b: Builder, x: Operand, dim: int, index: Operand, source: Any) -> Op
         if topk and not _is_unrolled(index, dim) and _are_values_of(topk, source):
             return b.where(_is_chosen(b, index, dim, topk), _scores(b, topk).to(x.dtype), x)
         return _write(b, x, dim, index, _alongside(b, x, index, source))
-    return _write(b, x, dim, index, fill_value(b, source, x.dtype))
+    return _write(b, x, dim, index, held(b, source, x.dtype))
 
 
 @rule(aten.scatter_add.default)
 def scatter_add(b: Builder, x: Operand, dim: int, index: Operand, source: Operand) -> Operand:
     dim = x.dim(dim)
     index = _for_every_row(b, x, dim, index)
-    terms = b.unsqueeze(_alongside(b, x, index, source).widened(), dim)
-    return x.widened() + b.reduce(SUM, b.where(_names(b, x, dim, index), terms, 0), [dim + 1])
+    terms, total = _alongside(b, x, index, source).widened(), x.widened()
+    if not _is_unrolled(index, dim):
+        named = b.where(_names(b, x, dim, index), b.unsqueeze(terms, dim), 0)
+        return total + b.reduce(SUM, named, [dim + 1])
+    for i, is_named in enumerate(_names_one_by_one(b, x, dim, index)):
+        total = b.where(is_named, total + b.narrow(terms, dim, i, 1), total)
+    return total
 
 
 @rule(aten.index_copy.default)
@@ -54,7 +59,7 @@ def index_fill(b: Builder, x: Operand, dim: int, index: Operand, value: Any) -> 
     if index.dtype != torch.int64 or index.ndim > 1 or getattr(value, "shape", None):
         raise Refusal("eager takes a list of int64 indices, and a scalar")
     index = _along(b, wrapped(b, index, x, dim), x, dim)
-    return _write(b, x, dim, index, fill_value(b, value, x.dtype))
+    return _write(b, x, dim, index, held(b, value, x.dtype))
 
 
 @rule(aten.index_put.default)
@@ -101,17 +106,13 @@ def _is_unrolled(index: Operand, dim: int) -> bool:
 
 def _write(b: Builder, x: Operand, dim: int, index: Operand, source: Operand) -> Operand:
     """The source is a scalar, or has an element for each index. Of equal indices the last wins."""
-    after = x.ndim - dim - 1
     if _is_unrolled(index, dim):
-        places = b.places(x.shape[dim], after)
-        index = index.to(places.dtype)
-        for i in range(index.shape[dim]):
-            written = b.narrow(source, dim, i, 1) if source.ndim else source
-            x = b.where(b.narrow(index, dim, i, 1).apply("eq", places), written, x)
+        for i, is_named in enumerate(_names_one_by_one(b, x, dim, index)):
+            x = b.where(is_named, b.narrow(source, dim, i, 1) if source.ndim else source, x)
         return x
     if source.ndim == 0 and (topk := _topk_behind(index, dim, x)):
         return b.where(_is_chosen(b, index, dim, topk), source, x)
-    ranks = b.places(index.shape[dim], after)
+    ranks = b.places(index.shape[dim], x.ndim - dim - 1)
     last = b.reduce(MAX, b.where(_names(b, x, dim, index), ranks, -1), [dim + 1])
     if source.ndim:
         found = b.expand(last.apply("maximum", 0).to(torch.int64), x.shape)
@@ -119,13 +120,17 @@ def _write(b: Builder, x: Operand, dim: int, index: Operand, source: Operand) ->
     return b.where(last < 0, x, source)
 
 
+def _names_one_by_one(b: Builder, x: Operand, dim: int, index: Operand) -> list[Operand]:
+    """For each index along `dim`, whether a place is the one that it names."""
+    places = b.places(x.shape[dim], x.ndim - dim - 1)
+    index = index.to(places.dtype)
+    return [b.narrow(index, dim, i, 1).apply("eq", places) for i in range(index.shape[dim])]
+
+
 def _names(b: Builder, x: Operand, dim: int, index: Operand) -> Operand:
     """Whether a place (along `dim`) is the one that an index (along `dim + 1`) names."""
-    rows, lists = (b.sizes.hint(product(replaced(each.shape, dim))) for each in (x, index))
-    sharing = rows // lists  # the elements that one comparison serves
-    is_cheap = b.sizes.at_most(index.shape[dim], MOST_UNROLLED * sharing)
-    if not (is_cheap or b.sizes.at_most(x.shape[dim] * index.shape[dim], MOST_COMPARISONS)):
-        raise Refusal("writing many elements into long rows is faster in eager")
+    if not affords(b, index.tensor.numel * x.shape[dim], x.tensor.numel, index):
+        raise Refusal("writing many elements into each row is faster in eager")
     places = b.places(x.shape[dim], x.ndim - dim)
     return b.unsqueeze(index, dim).to(places.dtype).apply("eq", places)
 

@@ -1,0 +1,84 @@
+"""Division, plain and with rounding, and the shifts, which scale by a power of two."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from lowering.ir.dtypes import HALVES
+from lowering.refusal import Refusal
+from lowering.rules.arithmetic import promoted, second_operand
+from lowering.rules.builder import Builder
+from lowering.rules.operand import Operand
+from lowering.rules.registry import aten, rule
+from lowering.sizes import Size
+
+
+@rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Operand:
+    if rounding_mode == "floor":
+        return floor_divide(b, x, y)
+    if rounding_mode == "trunc":
+        return _truncated(b, x, y)
+    divisor = second_operand(b, y, scales=True)
+    if b.device.type == "cuda" and not isinstance(y, Operand):
+        return promoted(b, x) * (1 / divisor)  # as eager does there
+    return promoted(b, x) / divisor
+
+
+def _truncated(b: Builder, x: Any, y: Any) -> Operand:
+    if b.result.dtype in HALVES:
+        raise Refusal("whether eager rounds a half-precision quotient first depends on its kernel")
+    if b.result.dtype.is_floating_point:
+        return div(b, x, y).apply("trunc")
+    below, inexact = _of_integers("floordiv", b, x, y), _of_integers("mod", b, x, y) > 0
+    return b.where((below < 0) & inexact, below + 1, below)
+
+
+@rule(aten.floor_divide.default)
+def floor_divide(b: Builder, x: Any, y: Any) -> Operand:
+    if not b.result.dtype.is_floating_point:
+        return _of_integers("floordiv", b, x, y)
+    whole, rest = _of_floats(b, x, y)
+    return b.where(rest < 0, whole - 1, whole + rest * 0)  # an infinity gives NaN, as in eager
+
+
+@rule(aten.remainder.Scalar)
+def remainder(b: Builder, x: Operand, y: Any) -> Operand:
+    if not b.result.dtype.is_floating_point:
+        return _of_integers("mod", b, x, y)
+    _, rest = _of_floats(b, x, y)
+    return b.where(rest < 0, rest + y, rest)
+
+
+def _of_integers(op: str, b: Builder, x: Any, y: Any) -> Operand:
+    if isinstance(y, Operand) or not b.sizes.at_most(1, y):
+        raise Refusal("integers are divided with rounding only by a positive number")
+    return promoted(b, x).apply(op, promoted(b, y))
+
+
+def _of_floats(b: Builder, x: Any, y: Any) -> tuple[Operand, Operand]:
+    """The quotient towards zero, and C's `fmod`. Only a power of two keeps every step exact."""
+    fits = isinstance(y, int | float) and 1 <= y <= torch.finfo(b.result.dtype).max
+    if not (fits and math.frexp(y)[0] == 0.5):
+        raise Refusal("floats are divided with rounding only by 1, 2, 4 and so on")
+    x = promoted(b, x)
+    whole = (x * (1 / y)).apply("trunc")
+    rest = x - whole * y
+    return whole, b.where(rest.apply("eq", 0), x * 0, rest)  # a zero keeps the dividend's sign
+
+
+def _shift(is_left: bool, b: Builder, x: Operand, places: Size) -> Operand:
+    if x.dtype.is_floating_point or x.dtype == torch.bool or x.dtype != b.result.dtype:
+        raise Refusal("eager shifts only integers")
+    x, places, bits = x.widened(), b.sizes.fix(places), torch.iinfo(x.dtype).bits
+    if not 0 <= places < bits:
+        raise Refusal(f"a shift of {bits}-bit integers by {places} is left to the device")
+    if 2**places <= torch.iinfo(x.dtype).max:
+        return x.apply("mul" if is_left else "floordiv", 2**places)
+    return x * -(2**places) if is_left else -(x < 0).to(x.dtype)  # only the sign bit is left
+
+
+rule(aten.__lshift__.Scalar, aten.bitwise_left_shift.Tensor_Scalar)(partial(_shift, True))
+rule(aten.__rshift__.Scalar, aten.bitwise_right_shift.Tensor_Scalar)(partial(_shift, False))
