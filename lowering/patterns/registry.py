@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from lowering.rules.registry import Rule
+from lowering.rules.registry import Rule, aten
 
 PATTERNS: dict[Any, list[Rule]] = {}
+RESHAPING = (aten.view.default, aten._unsafe_view.default)
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,13 @@ class Match:
     def users_of(self, result: int) -> list[Node]:
         picks = (user for user in self.node.users if user.target is operator.getitem)
         return [user for pick in picks if pick.args[1] == result for user in pick.users]
+
+
+def before(node: Any, *ops: Any) -> Any:
+    """What a chain of these operators starts from."""
+    while isinstance(node, Node) and node.target in ops:
+        node = node.args[0]
+    return node
 
 
 def pattern(*ops: Any) -> Callable[[Rule], Rule]:

@@ -58,7 +58,7 @@ kernel(r0=2, r1=3, c0=2, c1=2) rows[r0, r1]
     )
 
 
-def test_norms_move_from_the_vectors_to_the_scores():
+def test_vectors_are_scaled_by_their_norms_as_a_product_reads_them():
     kernel = inlined(lambda q, c: q @ (c / c.norm(dim=1, keepdim=True)).T, (3, 8), (5, 8))
     assert_expected_inline(
         named(kernel),
@@ -66,14 +66,14 @@ def test_norms_move_from_the_vectors_to_the_scores():
 kernel(r0=5, c0=3, d0=8, c1=8) rows[r0]
   %0: f32[c0, d0] = in0[8*c0 + d0]
   %1: f32[r0, d0] = in1[8*r0 + d0]
-  %2: f32[r0, c0] = dot(%0, %1) over d0
-  %3: f32[] = 1.0
-  %4: f32[r0, c1] = in1[8*r0 + c1]
-  %5: f32[r0, c1] = mul(%4, %4)
-  %6: f32[r0] = sum(%5) over c1
-  %7: f32[r0] = sqrt(%6)
-  %8: f32[r0] = div(%3, %7)
-  %9: f32[r0, c0] = mul(%2, %8)
+  %2: f32[] = 1.0
+  %3: f32[r0, c1] = in1[8*r0 + c1]
+  %4: f32[r0, c1] = mul(%3, %3)
+  %5: f32[r0] = sum(%4) over c1
+  %6: f32[r0] = sqrt(%5)
+  %7: f32[r0] = div(%2, %6)
+  %8: f32[r0, d0] = mul(%1, %7)
+  %9: f32[r0, c0] = dot(%0, %8) over d0
   out0[r0 + 5*c0] = %9""",
     )
 
