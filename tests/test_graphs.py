@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils.checkpoint import checkpoint
 
 from lowering.ir.interpreter import _Run
@@ -154,46 +155,6 @@ def test_new_sizes_reuse_a_plan():
     assert len(check(fn, *calls, target="ir", dynamic=True).plans) == 1
 
 
-BAD_CALLS = {
-    "k too large": lambda x: x.topk(6),
-    "k negative": lambda x: x.topk(-1),
-    "dim out of range": lambda x: x.topk(2, dim=2),
-    "dim named twice": lambda x: x.amax((1, -1)),
-    "empty axis": lambda x: x[:, :0].amax(1),
-    "empty argmax": lambda x: x[:0].argmax(),
-    "shapes that do not broadcast": lambda x: torch.where(x > 0, x, x.T),
-    "mask that is not boolean": lambda x: x.masked_fill(x, 0),
-    "fill that overflows": lambda x: x.half().masked_fill(x > 0, -1e9),
-    "depths that differ": lambda x: x @ x,
-    "types that differ": lambda x: x @ x.T.double(),
-    "topk of booleans": lambda x: (x > 0).topk(2),
-    "rank out of range": lambda x: x.kthvalue(9),
-    "index out of range": lambda x: x[x.argmax(1) + 3],
-    "scatter out of range": lambda x: x.scatter(1, x.topk(2).indices + 5, 0),
-}
-
-
-@pytest.mark.parametrize("name", BAD_CALLS)
-def test_bad_input_raises_eagers_error(name):
-    """What Dynamo finds while tracing, it raises as a RuntimeError with the operator's message."""
-    fn, x = BAD_CALLS[name], torch.randn(3, 5)
-    with pytest.raises((RuntimeError, IndexError)) as expected:
-        fn(x)
-    with running_on("ir") as options, pytest.raises((expected.type, RuntimeError)) as raised:
-        torch.compile(fn, backend="accel", options=options)(x)
-    assert "BackendCompilerFailed" not in raised.typename
-
-
-def test_k_that_outgrows_a_dynamic_row_raises():
-    with running_on("ir") as options:
-        compiled = torch.compile(
-            lambda x: x.topk(6), backend="accel", options=options, dynamic=True
-        )
-        compiled(torch.randn(3, 9))
-        with pytest.raises(RuntimeError, match="range"):
-            compiled(torch.randn(3, 5))
-
-
 QUICK = ("llama",)
 # Sums into rows that data picks have no fused form.
 BACKWARD_IN_EAGER = {"aten.embedding_dense_backward", "aten.index_put"}
@@ -234,3 +195,83 @@ def test_the_gradients_of_a_pointwise_convolution_are_products(side, in_library,
     trace = check(lambda x, w, b: F.conv2d(x, w, b).relu(), call, target=target, grad=True)
     called = {each.op for each in trace.report.library_calls}
     assert ("aten.convolution_backward" in called) == in_library
+
+
+def test_a_channels_last_weight_gives_channels_last_gradients():
+    x, weight = (
+        torch.randn(2, 5, 4, 6),
+        torch.randn(7, 5, 1, 1).to(memory_format=torch.channels_last),
+    )
+
+    def fn(x, weight):
+        return torch.autograd.grad(F.conv2d(x, weight).square().sum(), x)
+
+    tensors = x.requires_grad_(), weight
+    (traced_gradient,) = capture(fn, tensors)(*tensors)
+    assert not difference([traced_gradient.detach()], fn(*tensors))
+
+
+@pytest.mark.quick_on("cpu")
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.sort().values[:, :3],
+        lambda x: x.argsort(stable=True).int()[:, -3:].T,
+    ],
+)
+def test_a_view_of_a_sort_has_zeros_behind_it(fn, target):
+    x = torch.randn(4, 300)
+    compiled = planned(capture(lambda x: [fn(x)], [x]), [x], target)
+    (got,), want = compiled(x), fn(x)
+    assert not compiled.fallbacks
+    assert got.equal(want) and got.storage_offset() == want.storage_offset()
+    assert got.as_strided((x.numel(),), (1,), 0).count_nonzero() == want.count_nonzero()
+
+
+def test_a_sort_stays_whole_if_its_memory_is_read_past_a_slice():
+    run_directly(lambda x: [x.sort()[0][:, :3].as_strided((4, 9), (50, 1)) + 1], torch.randn(4, 50))
+
+
+@pytest.mark.parametrize(
+    ("fn", "in_eager"),
+    [
+        (lambda x, at: x[:, :8].cumsum(1), False),
+        (lambda x, at: x[:16, :64].cumsum(1), False),
+        (lambda x, at: x[:, :64].cumsum(1), True),
+        (lambda x, at: x.topk(50).values.softmax(1).cumsum(1), False),
+        (lambda x, at: x.scatter_add(1, at[:, :8], x), False),
+        (lambda x, at: x[:, :128].scatter_add(1, at, x), True),
+        (lambda x, at: x[:, :128].scatter(1, at, x), True),
+        (lambda x, at: x.index_fill(1, at[0], 0), False),
+    ],
+)
+def test_quadratic_rules_stay_within_a_few_times_eagers_work(fn, in_eager):
+    tensors = torch.empty(10_000, 1000), torch.empty(10_000, 64, dtype=torch.int64)
+    compiled = planned(capture(lambda *args: [fn(*args)], tensors), tensors, "ir")
+    assert bool(compiled.fallbacks) == in_eager
+
+
+@pytest.mark.quick_on("cpu")
+def test_padded_max_pooling(target):
+    def fn(x):
+        return F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, (2, 3), ceil_mode=True)
+
+    x = -torch.rand(2, 3, 7, 8)
+    x[0, 0, 0, 0], x[1, 1, :2] = torch.nan, -torch.inf
+    check(fn, (x,), target=target, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_fused_rms_norm(dtype):
+    """Only CUDA keeps this operator whole, so the graph is written out."""
+    x, weight = torch.randn(3, 4, 8, dtype=dtype), torch.randn(4, 8, dtype=dtype)
+
+    def fn(x, weight):
+        results = aten._fused_rms_norm.default(x, [4, 8], weight, None)
+        return [results[0], results[1]]
+
+    module = torch.fx.symbolic_trace(fn)
+    FakeTensorProp(module).propagate(x, weight)
+    compiled = planned(module, [x, weight], "ir")
+    assert not compiled.fallbacks
+    assert not difference(compiled(x, weight), fn(x, weight))

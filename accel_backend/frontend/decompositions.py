@@ -11,6 +11,7 @@ from accel_backend.torch_compat import aten, torch_decompositions
 
 # Only backward operators: a forward one keeps its own node, so that eager can still run it whole.
 _BACKWARD = (
+    aten._fused_rms_norm_backward,
     aten._log_softmax_backward_data,
     aten._softmax_backward_data,
     aten.elu_backward,
@@ -51,7 +52,9 @@ def _pointwise_convolution_backward(
 ) -> Any:
     """A 1x1 convolution is a product, and so are its gradients. Others stay library calls."""
     is_pointwise = all(size == 1 for size in (groups, *stride, *weight.shape[2:]))
-    is_plain = grad.dtype in (torch.float32, torch.float64) and x.is_contiguous()
+    # A channels-last weight, told only by the strides of its 1x1 window, makes the gradients so.
+    is_row_major = x.is_contiguous() and all(stride == 1 for stride in weight.stride()[2:])
+    is_plain = grad.dtype in (torch.float32, torch.float64) and is_row_major
     if transposed or any(padding) or not (is_pointwise and is_plain):
         return NotImplemented
     grads, points = grad.flatten(2), x.flatten(2)
