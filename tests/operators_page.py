@@ -12,6 +12,7 @@ from lowering.ir import OPS, Axis, Buffer, Dot, Index, Load, Map
 from lowering.ir.dtypes import NAMES
 from lowering.patterns import PATTERNS
 from lowering.refusal import Refusal
+from lowering.rules.products import grouped_product
 from lowering.rules.registry import RULES, RULES_BY_NAME
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -29,7 +30,7 @@ in eager. A rule or a target can still refuse a particular call, past one of the
 [limits](semantics.md#limits); `explain` gives the reason. [Extending](extending.md) shows how to
 add an operator.
 
-## On every target
+## Operators with a rule
 
 | Group | Operators |
 |---|---|
@@ -41,12 +42,17 @@ add an operator.
 |---|---|
 {patterns}
 
+## Grouped products
+
+These become kernels on {grouping_targets} only, and other targets leave them to torch:
+{grouped_ops}.
+
 ## What a target lacks
 
 An operator that needs one of these runs in eager on that target.
 
-| Target | Element types | Products of | Elementwise functions | Other |
-|---|---|---|---|---|
+| Target | Element types | Products of | Elementwise functions |
+|---|---|---|---|
 {targets}
 """
 
@@ -82,8 +88,12 @@ def _lacking(target, values):
     return [name for name, value in values.items() if is_refused(value)]
 
 
+def _target(name):
+    return Runtimes(Options.parse({"target": name}))[torch.device("cpu")].target
+
+
 def _target_row(name):
-    target = Runtimes(Options.parse({"target": name}))[torch.device("cpu")].target
+    target = _target(name)
     axis = Axis(4)
     loads = {dtype: Load(Buffer(dtype, (4,), (1,)), Index.of(axis)) for dtype in NAMES}
     types = _lacking(target, loads)
@@ -98,7 +108,7 @@ def _target_row(name):
         ", ".join(f"`{str(each).removeprefix('torch.')}`" for each in cell) or "none"
         for cell in (types, products, _lacking(target, maps))
     ]
-    return [f"`{name}`", *cells, "none" if target.grouped_products else "grouped products"]
+    return [f"`{name}`", *cells]
 
 
 def _table(rows):
@@ -106,13 +116,21 @@ def _table(rows):
 
 
 def page():
-    rules = _grouped([*RULES.items(), *RULES_BY_NAME.items()], "lowering.rules")
+    registered = RULES | RULES_BY_NAME
+    grouped_ops = [op for op, function in registered.items() if function is grouped_product]
+    rules = _grouped(
+        [each for each in registered.items() if each[0] not in grouped_ops], "lowering.rules"
+    )
     patterns = _grouped(
         [(op, f) for op, each in PATTERNS.items() for f in each], "lowering.patterns"
     )
     return TEMPLATE.format(
         rules=_table((module.rpartition(".")[2], _names(ops)) for module, ops in rules),
         patterns=_table((_names(ops), _summary(module)) for module, ops in patterns),
+        grouped_ops=_names(grouped_ops),
+        grouping_targets=", ".join(
+            f"`{name}`" for name in TARGETS if _target(name).grouped_products
+        ),
         targets=_table(map(_target_row, TARGETS)),
     )
 

@@ -29,6 +29,7 @@ SPELLINGS = {
     "matmul", "softmax", "square", "take_along_dim", "to", "bool", "char", "bfloat16", "half",
     "long", "linalg.vector_norm", "nn.functional.batch_norm",
     "nn.functional.cross_entropy", "nn.functional.linear",
+    "nn.functional.max_pool2d",
     "nn.functional.nll_loss", "nn.functional.normalize", "nn.functional.rms_norm",
     "torch.ops.aten._safe_softmax.default",
 }  # fmt: skip
@@ -77,12 +78,17 @@ def is_as_close_to_float64(fn, tensors, got, want):
     return not difference(got, rounded)
 
 
+def traceable(fn, tensors):
+    try:
+        return capture(fn, tensors)
+    except Exception:  # torch.compile would break the graph here, and never ask the backend
+        return None
+
+
 def outcome(info, sample, target):
     """Compares one call with eager, and says what computed it."""
     fn, tensors = as_function(info, sample)
-    try:
-        module = capture(fn, tensors)
-    except Exception:  # torch.compile would break the graph here, and never ask the backend
+    if not (module := traceable(fn, tensors)):
         return "untraceable"
     compiled = planned(module, tensors, target)
     ops = {op for launch in compiled.plan.launches for op in launch.program.kernel.ops}
@@ -163,12 +169,23 @@ def test_all_samples(name, target, record_property):
     assert outcomes["kernels"] or outcomes["partly"], outcomes
 
 
-@pytest.mark.parametrize("name", [n for n, info in OPERATORS.items() if info.error_inputs_func])
-def test_error_inputs(name):
-    """Where tracing lets through what eager rejects, the rule must leave it to eager."""
-    for error in OPERATORS[name].error_inputs("cpu"):
-        if "out" not in error.sample_input.kwargs:
-            outcome(OPERATORS[name], error.sample_input, "ir")
+def test_error_inputs_that_tracing_lets_through():
+    """Tracing rejects most of them, and accel never sees those. The rest must raise when run."""
+    planned_for = set()
+    for info in (info for info in OPERATORS.values() if info.error_inputs_func):
+        for error in info.error_inputs("cpu"):
+            fn, tensors = as_function(info, error.sample_input)
+            if "out" in error.sample_input.kwargs or not (module := traceable(fn, tensors)):
+                continue
+            try:
+                fn(*tensors)  # op_db lists a few that eager accepts
+            except error.error_type:
+                compiled = planned(module, tensors, "ir")
+                with pytest.raises(error.error_type):
+                    compiled(*tensors)
+                    pytest.fail(f"{info.full_name} did not raise {error.error_regex}\n{compiled}")
+                planned_for.add(info.name)
+    assert {"gather", "scatter", "scatter_add"} <= planned_for
 
 
 # Rules that no sample of op_db reaches, each with a call on a tensor of shape [2, 4, 6].
