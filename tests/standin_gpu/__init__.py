@@ -1,0 +1,1 @@
+"""A stand-in GPU, which executes the PTX that Triton compiles. See README.md."""
