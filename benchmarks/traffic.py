@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import accel_backend
-from accel_backend.runtime.triton.triton_compat import Interpreter
+from accel_backend.runtime.triton.compat.interpreter import Interpreter
 from benchmarks.workloads import WORKLOADS
 
 OPTIONS = {"target": "triton"}

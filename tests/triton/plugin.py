@@ -4,28 +4,31 @@ import re
 
 import pytest
 
-from accel_backend.runtime.triton import InterpreterRuntime, compat
-from accel_backend.runtime.triton.modules import argument_types, import_program, schedule_of
+from accel_backend.runtime.triton import InterpreterRuntime
 
 COMPILED = set()  # without names and comments, in which the layers of a model differ
 
 
 @pytest.fixture(autouse=True)
 def triton_kernels_compile(monkeypatch):
-    loaded, load = [], InterpreterRuntime.load
+    built, build = [], InterpreterRuntime.build
 
-    def load_and_record(runtime, programs):
-        launchers = load(runtime, programs)
-        loaded.extend(programs)
-        return launchers
+    def build_and_record(runtime, blueprint):
+        launcher = build(runtime, blueprint)
+        built.append(blueprint)
+        return launcher
 
-    monkeypatch.setattr(InterpreterRuntime, "load", load_and_record)
+    monkeypatch.setattr(InterpreterRuntime, "build", build_and_record)
     yield
-    for program in loaded:
-        code = re.sub(r"(?m)^#.*\n", "", program.source).replace(program.name, "kernel")
-        if code in COMPILED:
-            continue
-        module = import_program(program)
-        arguments = argument_types(program, schedule_of(program).hints)
-        compat().compile_for(getattr(module, program.name), arguments, module.OPTIONS, "sm_90")
-        COMPILED.add(code)
+    for blueprint in built:
+        code = re.sub(r"(?m)^#.*\n", "", blueprint.source).replace(blueprint.name, "kernel")
+        if code not in COMPILED:
+            _compile(blueprint)
+            COMPILED.add(code)
+
+
+def _compile(blueprint):
+    from accel_backend.runtime.triton.compat.compiler import compile_for
+
+    module, parameters = blueprint.module(), blueprint.parameters(blueprint.sizes)
+    compile_for(getattr(module, blueprint.name), parameters, module.OPTIONS, "sm_90")

@@ -99,6 +99,20 @@ def grouped_router(x, w):
     return scores.topk(2).values.sum(-1).topk(3)
 
 
+def flat_topk(k):
+    """The bias keeps two dimensions apart, so that they are reshaped into the row."""
+
+    def fn(x, bias):
+        values, indices = (x + bias).flatten(1).topk(k)
+        return values, indices, values.sum(1)
+
+    return fn
+
+
+def biased(*shape):
+    return lambda: (whole(*shape, bound=99), whole(*shape[:2], 1, bound=99))
+
+
 def maxsim(query, docs):
     return torch.einsum("qd,ntd->nqt", query, docs).amax(-1).sum(-1)
 
@@ -167,6 +181,11 @@ REGIMES = {
     "product_of_float64": Regime("resident", fused_product, factors(33, 21, 37, torch.float64)),
     "product_of_int32": Regime("resident", fused_product, factors(20, 21, 9, torch.int32)),
     "thin_product": Regime("split, resident", fused_product, factors(5, 1100, 20)),
+    "two_dimensions_in_a_row": Regime("resident rounds", flat_topk(8), biased(9, 8, 32)),
+    "two_dimensions_merged": Regime("resident merge", flat_topk(40), biased(9, 8, 32)),
+    "two_dimensions_inserted": Regime(
+        "streamed insertion", flat_topk(7), lambda: [x.double() for x in biased(9, 300, 16)()]
+    ),
     "reversed_ranks": Regime(
         "resident rounds", lambda x: x.topk(6).values.flip(-1) * 2, lambda: (whole(5, 40),)
     ),

@@ -5,7 +5,9 @@ import torch
 import triton
 import triton.language as tl
 
-from accel_backend.runtime.triton.triton_compat import Interpreter, compile_for
+from accel_backend.runtime.triton.blueprint import Parameter
+from accel_backend.runtime.triton.compat.compiler import compile_for
+from accel_backend.runtime.triton.compat.interpreter import Interpreter
 
 
 @triton.jit
@@ -67,5 +69,6 @@ def test_a_compared_scalar_is_a_boolean():
 
 def test_an_interpreted_kernel_still_compiles():
     Interpreter(copy)[(1,)](torch.ones(1024), torch.ones(1024), 0, 1024)
-    compiled = compile_for(copy, [torch.float32, torch.float32, 0, 1024], {}, "sm_90")
+    pointer, size = Parameter(torch.float32, True, True), Parameter(torch.int32, False, False)
+    compiled = compile_for(copy, [pointer, pointer, size, size], {}, "sm_90")
     assert "ld.global" in compiled.asm["ptx"]

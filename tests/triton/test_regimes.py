@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from accel_backend.runtime.triton.triton_compat import Interpreter
+from accel_backend.runtime.triton.compat.interpreter import Interpreter
 from tests.triton.regimes import REGIMES, described
 
 NAMES = [n if r.quick else pytest.param(n, marks=pytest.mark.slow) for n, r in REGIMES.items()]

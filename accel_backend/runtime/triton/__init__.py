@@ -6,7 +6,6 @@ import inspect
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from accel_backend.errors import BuildError, IndexOutOfRange
 from accel_backend.options import Options
 from accel_backend.runtime import Launcher, Runtime
-from accel_backend.runtime.triton.modules import argument_types, import_program, schedule_of
+from accel_backend.runtime.triton.blueprint import Blueprint, blueprint_of
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
 from lowering.targets.triton import Gpu, TritonTarget
@@ -29,46 +28,58 @@ def open_runtime(device: torch.device, options: Options) -> Runtime:
 
 
 class TritonRuntime(Runtime):
+    """Triton is imported only to build, so that planning works without it."""
+
     def __init__(self, target: TritonTarget) -> None:
         self.target = target
 
     def load(self, programs: Sequence[Program]) -> list[Launcher]:
+        _require_triton()
         distinct = {program.source: program for program in programs}
-        launchers = {source: self._load(program) for source, program in distinct.items()}
-        return [launchers[program.source] for program in programs]
-
-    def inspect(self, program: Program, arch: str, sizes: Sizes) -> Any:
-        compat()
-        from accel_backend.runtime.triton.inspection import inspect_program
-
-        return inspect_program(program, arch, sizes)
+        built = {s: self.build(blueprint_of(each, self.target)) for s, each in distinct.items()}
+        return [built[program.source] for program in programs]
 
     @abstractmethod
-    def _load(self, program: Program) -> Launcher: ...
+    def build(self, blueprint: Blueprint) -> Launcher: ...
+
+    def standalone(self, program: Program) -> str:
+        _require_triton()
+        from accel_backend.runtime.triton.compat.reductions import workaround_source
+
+        return program.source + workaround_source()
+
+    def inspect(self, program: Program, arch: str, sizes: Sizes) -> Any:
+        _require_triton()
+        from accel_backend.runtime.triton.inspection import inspect_kernel
+
+        return inspect_kernel(blueprint_of(program, self.target), arch)
 
 
 class InterpreterRuntime(TritonRuntime):
     note = "The tensors are on the CPU, so Triton kernels run in Triton's interpreter."
 
     def standalone(self, program: Program) -> str:
-        module = ast.parse(inspect.getsource(compat()))
-        imports = (
-            ast.unparse(n) for n in module.body if isinstance(n, ast.Import | ast.ImportFrom)
-        )
+        source = super().standalone(program)
+        from accel_backend.runtime.triton.compat import interpreter
+
+        statements = ast.parse(inspect.getsource(interpreter)).body
+        imports = (ast.unparse(n) for n in statements if isinstance(n, ast.Import | ast.ImportFrom))
         return "\n\n".join(
             [
-                program.source,
+                source,
                 "# The rest runs the kernel on CPU tensors. Remove it to launch on a GPU.\n"
-                + "\n".join(line for line in imports if f"{line}\n" not in program.source)
+                + "\n".join(line for line in imports if f"{line}\n" not in source)
                 + "\n",
-                inspect.getsource(compat().Interpreter),
+                inspect.getsource(interpreter.Interpreter),
                 f"{program.name} = Interpreter({program.name})\n",
             ]
         )
 
-    def _load(self, program: Program) -> Launcher:
-        interpreter, module = compat().Interpreter, import_program(program)
-        setattr(module, program.name, interpreter(getattr(module, program.name)))
+    def build(self, blueprint: Blueprint) -> Launcher:
+        from accel_backend.runtime.triton.compat.interpreter import Interpreter
+
+        module = blueprint.module()
+        setattr(module, blueprint.name, Interpreter(getattr(module, blueprint.name)))
 
         def launch(*args: Any) -> Sequence[torch.Tensor]:
             try:
@@ -84,46 +95,21 @@ class GpuRuntime(TritonRuntime):
         super().__init__(target)
         self.device = device
 
-    def _load(self, program: Program) -> Launcher:
-        compat()
-        others = map(self.target.program, schedule_of(program).alternatives)
-        modules = {each: import_program(each) for each in (program, *others)}
-        if len(modules) == 1:
-            return self._build(program, modules[program])
+    def build(self, blueprint: Blueprint) -> Launcher:
         from accel_backend.runtime.triton.autotune import tuned
+        from accel_backend.runtime.triton.launcher import gpu_launcher, on_device
 
-        identity = [torch.cuda.get_device_name(self.device), *(each.source for each in modules)]
-        builders = [partial(self._build, each, module) for each, module in modules.items()]
-        return self._on_device(tuned(builders, identity))
-
-    def _build(self, program: Program, module: ModuleType) -> Launcher:
-        arguments = argument_types(program, schedule_of(program).hints)
-        try:
-            with torch.cuda.device(self.device):
-                compat().prepare(getattr(module, program.name), arguments, module.OPTIONS)
-        except Exception as error:  # Triton's passes, ptxas and the driver each have their own
-            message = f"Triton failed with {type(error).__name__}\n{error}"
-            raise BuildError(message, kernel=program.name) from error
-        return self._on_device(module.launch)
-
-    def _on_device(self, launcher: Launcher) -> Launcher:
-        """Triton launches on the current device, in its current stream."""
-        index = self.device.index
-
-        def launch(*args: Any) -> Sequence[torch.Tensor]:
-            if torch.cuda.current_device() == index:
-                return launcher(*args)
-            with torch.cuda.device(index):
-                return launcher(*args)
-
-        return launch
+        index, tilings = self.device.index, (blueprint, *blueprint.alternatives)
+        if len(tilings) == 1:
+            return gpu_launcher(blueprint, index)
+        identity = [torch.cuda.get_device_name(index), *(each.source for each in tilings)]
+        builders = [partial(gpu_launcher, each, index) for each in tilings]
+        return on_device(tuned(builders, identity), index)
 
 
-def compat() -> ModuleType:
-    """Triton is imported only to build, so that planning works without it."""
+def _require_triton() -> None:
     try:
-        return importlib.import_module("accel_backend.runtime.triton.triton_compat")
+        importlib.import_module("accel_backend.runtime.triton.compat.compiler")
     except ImportError as error:
-        raise BuildError(
-            f"Triton cannot be imported ({error}): install triton 3.6 to 3.8"
-        ) from error
+        message = f"Triton cannot be imported ({error}): install triton 3.6 to 3.8"
+        raise BuildError(message) from error

@@ -45,9 +45,8 @@ def tuned(builders: Sequence[Callable[[], Launcher]], identity: Sequence[str]) -
 
 def _milliseconds(build: Callable[[], Launcher], args: Sequence[Any]) -> float:
     try:
-        launcher = build()
+        call = partial(build(), *args)
+        return triton.testing.do_bench(call, WARMUP_MS, MEASURED_MS, return_mode="median")
     except BuildError as error:  # such as a tile too large for this GPU's shared memory
         log.info("a tiling is left out: %s", error)
         return math.inf
-    call = partial(launcher, *args)
-    return triton.testing.do_bench(call, WARMUP_MS, MEASURED_MS, return_mode="median")

@@ -6,10 +6,8 @@ import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from accel_backend.runtime.triton.modules import argument_types, import_program
-from accel_backend.runtime.triton.triton_compat import compile_for, cuobjdump
-from lowering.sizes import Sizes
-from lowering.targets.base import Program
+from accel_backend.runtime.triton.blueprint import Blueprint
+from accel_backend.runtime.triton.compat.compiler import compile_for, cuobjdump
 
 # The shared memory that one program may have.
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10, "gfx942": 64 << 10}
@@ -24,13 +22,12 @@ class GpuInspection:
     assembly: str = field(repr=False)  # PTX, or AMDGCN
 
 
-def inspect_program(program: Program, arch: str, sizes: Sizes) -> GpuInspection:
+def inspect_kernel(blueprint: Blueprint, arch: str) -> GpuInspection:
     if arch not in SHARED_BYTES:
         valid = ", ".join(map(repr, SHARED_BYTES))
         raise ValueError(f"a triton kernel cannot be inspected for {arch!r}; it can be for {valid}")
-    module = import_program(program)
-    arguments = argument_types(program, map(sizes.hint, program.kernel.symbols))
-    compiled = compile_for(getattr(module, program.name), arguments, module.OPTIONS, arch)
+    module, parameters = blueprint.module(), blueprint.parameters(blueprint.sizes)
+    compiled = compile_for(getattr(module, blueprint.name), parameters, module.OPTIONS, arch)
     usage = _amd_usage if arch.startswith("gfx") else _nvidia_usage
     registers, spill_bytes, assembly = usage(compiled)
     return GpuInspection(arch, registers, spill_bytes, compiled.metadata.shared, assembly)

@@ -1,4 +1,4 @@
-"""All that accel needs of Triton's private interface, for Triton 3.6 to 3.8.
+"""Triton's interpreter, corrected.
 
 `Interpreter` needs only the imports below, so that a saved kernel can carry a copy of it.
 """
@@ -6,7 +6,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 from unittest import mock
 
@@ -190,33 +190,3 @@ class Interpreter:
     def _span(tensor: torch.Tensor) -> tuple[int, int, int]:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         return tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize, tensor.itemsize
-
-
-def compile_for(
-    kernel: Any, arguments: Sequence[torch.dtype | int], options: Mapping[str, Any], arch: str
-) -> Any:
-    """Compiles with no GPU, as a launch with these sizes and aligned tensors would."""
-    from triton.backends.compiler import GPUTarget
-
-    signature, aligned = {}, {}
-    for number, (name, argument) in enumerate(zip(kernel.arg_names, arguments, strict=True)):
-        signature[name] = triton.runtime.jit.mangle_type(triton.MockTensor.wrap_dtype(argument))
-        if isinstance(argument, torch.dtype) or argument % 16 == 0:
-            aligned[number,] = [["tt.divisibility", 16]]
-    is_amd = arch.startswith("gfx")
-    target = GPUTarget("hip", arch, 64) if is_amd else GPUTarget("cuda", int(arch[3:]), 32)
-    with Interpreter.lock:
-        source = triton.compiler.ASTSource(kernel, signature, {}, aligned)
-        return triton.compile(source, target=target, options=dict(options))
-
-
-def cuobjdump() -> str:
-    return triton.knobs.nvidia.cuobjdump.path
-
-
-def prepare(
-    kernel: Any, arguments: Sequence[torch.dtype | int], options: Mapping[str, Any]
-) -> None:
-    """Compiles for the current GPU and loads the result, so that any failure comes now."""
-    with Interpreter.lock:
-        kernel.warmup(*arguments, grid=(1,), **options)._init_handles()
