@@ -1,5 +1,6 @@
 """What instructions, views and the `nl` wrappers compute, against NumPy."""
 
+import dataclasses
 import math
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from accel_backend.nki.simulator.objects import NKIObject
 from tests.nki.snippets import X, Y, kernel_source, simulated_kernel
 
 COLUMN = Y[:, :1]
@@ -33,6 +35,32 @@ INSTRUCTIONS = {
         Y - 2 * X,
     ),
     "scan": ("nisa.tensor_tensor_scan(out, full(1.0), a, 0.0, nl.multiply, nl.add)", X.cumsum(1)),
+    "gaps that are dropped": (
+        """
+        t = empty()
+        nisa.tensor_copy(t[:, 0:8], a[:, 0:8])
+        nisa.tensor_tensor(t, t, b, nl.add)
+        out = nl.exp(t)[:, 0:8]
+        """,
+        np.exp(X + Y)[:, :8],
+    ),
+    "mean and variance in pieces": (
+        """
+        stats, out = empty((8, 12)), empty((8, 2))
+        nisa.bn_stats(stats[:, 0:6], a[:, 0:5])
+        nisa.bn_stats(stats[:, 6:12], a[:, 5:16])
+        nisa.bn_aggr(out, stats)
+        """,
+        np.stack([X.mean(1), X.var(1)], 1),
+    ),
+    "largest magnitude": (
+        "out = empty((8, 1)); nisa.tensor_scalar_reduce(b, a, nl.abs, 0.0, nl.maximum, out)",
+        np.abs(X).max(1, keepdims=True),
+    ),
+    "dynamic range": (
+        "for i in nl.dynamic_range(16): nisa.dma_copy(out[:, nl.ds(i, 1)], y[:, nl.ds(i, 1)])",
+        Y,
+    ),
     "reciprocal": ("nisa.reciprocal(out, a)", 1 / X),
     "activation": ("nisa.activation(out, nl.exp, a, b[:, 0:1], 0.5)", np.exp(X / 2 + COLUMN)),
     "accumulators persist": (
@@ -307,3 +335,44 @@ def test_tiles_placed_at_one_address_share_memory():
         nisa.tensor_copy(wide, a)
     """
     np.testing.assert_array_equal(simulated_kernel(snippet)(X, Y), X[:, 8:])
+
+
+def test_a_new_psum_tensor_at_a_reused_address_starts_from_nothing():
+    snippet = """
+        for _ in range(2):
+            p = nl.ndarray((16, 16), nl.float32, nl.psum, address=(0, 2048))
+            nisa.nc_matmul(p, a, b)
+            nisa.nc_matmul(p, a, b)
+        out = nl.copy(p)
+    """
+    np.testing.assert_allclose(simulated_kernel(snippet)(X, Y), 2 * X.T @ Y, atol=1e-5)
+
+
+def test_nonzero_with_count():
+    snippet = row(0, 7, 0, 1) + "out = empty((1, 5), nl.int32); nisa.nonzero_with_count(out, t, 10)"
+    assert simulated_kernel(snippet)(X, Y).tolist() == [[11, 13, -1, -1, 2]]
+
+
+def test_habits_of_awss_library():
+    snippet = """
+        unused = a.ap([[16, 8], [1, 16]], offset=1)
+        if x:
+            nisa.dma_copy(out, x, dge_mode=3)
+    """
+    np.testing.assert_array_equal(simulated_kernel(snippet)(X, Y), X)
+
+
+@pytest.mark.parametrize("decorate", [dataclasses.dataclass, lambda cls: cls])
+def test_objects_get_nkis_initialiser(decorate):
+    @decorate
+    class Tiling(NKIObject):
+        rows: int
+        columns: int
+        depth: int = 4
+        note = None
+
+        def __post_init__(self):
+            self.size = self.rows * self.depth
+
+    tiling = Tiling(2, note="wide")
+    assert (tiling.columns, tiling.note, tiling.size) == (None, "wide", 8)

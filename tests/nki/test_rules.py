@@ -54,10 +54,28 @@ ALLOCATION = [
     ("not in NKI", "nisa.rsqrt(out, a)"),
 ]
 
+HALF_FILLED = "nisa.memset(out[:, 0:8], 0.0)"
+GAP_CARRIERS = [
+    "nisa.tensor_copy(a, out)",
+    "nisa.tensor_tensor(a, b, out, nl.less)",
+    "nisa.tensor_scalar(a, out, nl.multiply, 0.0)",
+    "nisa.scalar_tensor_tensor(a, b, nl.add, 1.0, nl.add, out)",
+    "nisa.activation(a, nl.exp, out)",
+    "nisa.reciprocal(a, out)",
+    "nisa.dma_copy(a, out)",
+    "nisa.tensor_copy_predicated(a, b, nl.copy(out, nl.uint8))",
+    "nisa.tensor_copy_predicated(a, out, full(1, dtype=nl.uint8))",
+    "nisa.nc_stream_shuffle(a, out, [0] * 32)",
+    "t = empty((16, 8)); nisa.nc_transpose(t, out); nisa.nc_transpose(a, t)",
+    "i = empty(dtype=nl.uint32); nisa.iota(i, [[1, 16]]); nisa.nc_n_gather(a, out, i)",
+]
 UNWRITTEN = [
     ("never written", "nisa.tensor_copy(a, out)"),
-    ("element [0, 15]", "nisa.memset(out[:, 0:15], 0.0); nisa.tensor_copy(a, out)"),
-    ("never written", "nisa.memset(out[:, 0:1].broadcast(1, 16), 0.0); nisa.tensor_copy(a, out)"),
+    ("element [0, 15]", "nisa.memset(out[:, 0:15], 0.0); nisa.dma_copy(x, out)"),
+    *(("made from one", f"{HALF_FILLED}\n{step}\nnisa.dma_copy(x, a)") for step in GAP_CARRIERS),
+    ("never written", f"{HALF_FILLED}\nnl.sum(out, 1)"),
+    ("never written", f"{HALF_FILLED}\nnisa.activation_reduce(a, nl.exp, out, nl.add, b[:, 0])"),
+    ("never written", "nisa.memset(out[:, 0:1].broadcast(1, 16), 0.0); nisa.dma_copy(x, out)"),
     ("never written", "nisa.dma_copy(a, empty(buffer=nl.hbm))"),
     ("never written", "nisa.nc_n_gather(a, out, full(0, dtype=nl.uint32))"),
     (
@@ -86,12 +104,11 @@ VIEWS = [
     ("do not name the axes", "x.rearrange(('p', 'f'), ('p', 'g'))"),
     ("contiguous run", "a[:, ::2].view(nl.uint8)"),
     ("partition stride, 16", "a.ap([[8, 8], [1, 8]], 0)"),
-    ("outside the 16", "a.ap([[16, 8], [1, 16]], 1)"),
+    ("outside the 16", "nl.copy(a.ap([[16, 8], [1, 16]], 1))"),
     ("leaves the tile's 8 partitions", "a.ap([[16, 9], [1, 16]], 0)"),
-    ("outside the 128", "x.ap([[16, 8], [-1, 2]], 0)"),
+    ("outside the 128", "nl.load(x.ap([[16, 8], [-1, 2]], 0))"),
     ("cannot be assigned", "out[...] = a"),
     ("no Python operators", "a += b"),
-    ("cannot test it", "assert a"),
     ("only one run-time offset", "i = full(0, (1, 1), nl.int32); x[nl.ds(i, 1), nl.ds(i, 1)]"),
     ("integer tile in SBUF", "x.select(0, a[0, 0])"),
     ("shape [1, 1]", "x.select(0, full(0, (2, 1), nl.int32))"),
@@ -137,7 +154,7 @@ PARTITIONS_AND_SPACES = [
 TRANSFERS = [
     ("number of elements", "nisa.dma_copy(out[:, 0:8], x)"),
     ("same type", "nisa.dma_copy(empty(dtype=nl.float16), x, dge_mode=nisa.dge_mode.hwdge)"),
-    ("member of nisa.dge_mode", "nisa.dma_copy(out, x, dge_mode=0)"),
+    ("member of nisa.dge_mode", "nisa.dma_copy(out, x, dge_mode='none')"),
     ("priority needs trn3", "nisa.dma_copy(out, x, priority=1)"),
     ("transposed shape", "nisa.dma_transpose(out, x)"),
     ("axes must be", "nisa.dma_transpose(empty((16, 8)), x, axes=(0, 1))"),

@@ -161,6 +161,8 @@ class Core:
             if storage.buffer not in self._whole_buffers:
                 whole = np.zeros(PARTITIONS * storage.pitch, np.uint8)
                 self._whole_buffers[storage.buffer] = Memory(whole)
+            if storage.buffer is Buffer.psum:
+                storage.own_writes = np.zeros(size, np.uint8)
             return self._whole_buffers[storage.buffer]
         if storage.buffer is not Buffer.shared_hbm:
             return Memory(np.empty(size, np.uint8))

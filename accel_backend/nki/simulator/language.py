@@ -1,6 +1,6 @@
 """The structural half of `nki.language`: allocation, loops and the launch's geometry."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,7 +11,7 @@ from accel_backend.nki.simulator.memory import Buffer
 from accel_backend.nki.simulator.registers import Register
 from accel_backend.nki.simulator.team import Loop
 from accel_backend.nki.simulator.tensor import DynamicSlice, Tensor, integer
-from lowering.targets.nki.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
+from lowering.targets.nki.chips import BN_STATS_WIDTH, PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
 
 MAX_FREE_AXES = 4
 
@@ -21,16 +21,10 @@ shared_hbm = Buffer.shared_hbm
 hbm = private_hbm = Buffer.private_hbm
 
 
-class NKIObject:
-    """The base of classes whose instances are compile-time values."""
-
-    def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)
-
-
 class _TileSize:
     pmax = gemm_stationary_fmax = PARTITIONS
-    gemm_moving_fmax = bn_stats_fmax = 512
+    gemm_moving_fmax = 512
+    bn_stats_fmax = BN_STATS_WIDTH
     psum_fmax = psum_bank_fmax = PSUM_BANK_BYTES // 4
     psum_bank_fmax_bytes = PSUM_BANK_BYTES
     psum_num_banks = PSUM_BANKS
@@ -109,7 +103,15 @@ sequential_range = static_range = affine_range
 def fori_loop(
     lower: int | Register, upper: int | Register, body_fun: Callable[[Register], Any], step: int = 1
 ) -> None:
-    core = current_core()
+    for index in dynamic_range(lower, upper, step):
+        if body_fun(index) is not None:
+            raise refusal("a loop body returns nothing; keep state in tiles allocated before")
+
+
+def dynamic_range(
+    start: int | Register, stop: int | Register | None = None, step: int = 1
+) -> Iterator[Register]:
+    core, (lower, upper) = current_core(), (0, start) if stop is None else (start, stop)
     if integer(step, "the step") < 1:
         raise refusal(f"the step must be positive, not {step}")
     indices = range(_run_time_value(lower), _run_time_value(upper), step)
@@ -117,8 +119,7 @@ def fori_loop(
     # Without data the last iteration stands for all: it is the one that could be out of bounds.
     for index in indices[-1:] if core.timeline else indices:
         with core.loop_iteration(times=len(indices)):
-            if body_fun(Register(index, read_only=True)) is not None:
-                raise refusal("a loop body returns nothing; keep state in tiles allocated before")
+            yield Register(index, read_only=True)
 
 
 def while_loop(init: Register, body_fun: Callable[[Register], Register]) -> None:

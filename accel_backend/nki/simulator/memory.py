@@ -81,6 +81,8 @@ class Storage:
         self.placed = False
         self.base = 0
         self.pitch = row_bytes
+        # In placed PSUM, the bytes written through this allocation and not through an earlier one.
+        self.own_writes: np.ndarray | None = None
 
     @property
     def first_partition(self) -> int:

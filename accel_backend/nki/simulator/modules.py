@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from accel_backend.nki.simulator import language, launch, wrappers
+from accel_backend.nki.simulator import language, launch, objects, wrappers
 from accel_backend.nki.simulator.core import selected_chip
 from accel_backend.nki.simulator.dtypes import STORED_AS
 from accel_backend.nki.simulator.errors import SimulationError, located
@@ -78,7 +78,7 @@ def _build_package() -> dict[str, ModuleType]:
         "nki.isa": {**instructions, **constants, "VirtualRegister": Register},
         "nki.isa.constants": constants,
         "nki.language": {
-            **_defined_in(language, wrappers),
+            **_defined_in(language, objects, wrappers),
             **wrappers.OPERATORS,
             **{name: name for name in STORED_AS},
             **Buffer.__members__,

@@ -40,6 +40,8 @@ def arithmetic(name: str, left: Any, right: Any, reverse: bool = False) -> np.nd
     if name in ("maximum", "minimum"):
         refuse_nan(left, name)
         refuse_nan(right, name)
+    if name == "abs":  # where it stands for a binary operator, it ignores the operand
+        return np.abs(left)
     function = getattr(np, name)
     result = function(right, left) if reverse else function(left, right)
     return result.astype(np.float32, copy=False)

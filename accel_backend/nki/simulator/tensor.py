@@ -6,12 +6,12 @@ import builtins
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from accel_backend.nki.simulator.dtypes import STORED_AS, dtype_named, is_integer
-from accel_backend.nki.simulator.errors import refusal
+from accel_backend.nki.simulator.errors import SimulationError, refusal
 from accel_backend.nki.simulator.layout import Shape, merged_axes, reach, reshaped_strides
 from accel_backend.nki.simulator.memory import Buffer
 from accel_backend.nki.simulator.registers import Register
@@ -62,7 +62,7 @@ class Tensor(View):
         raise refusal("a tensor cannot be assigned to; pass it as the dst of an instruction")
 
     def __bool__(self) -> bool:
-        raise refusal("a tensor has no value at compile time, so Python cannot test it")
+        return True  # whatever it holds: AWS's library tests optional tensors this way
 
     def _refuse_arithmetic(self, other: Any) -> None:
         raise refusal("tensors have no Python operators; use an instruction")
@@ -200,7 +200,11 @@ class Tensor(View):
         start = self.offset * self.itemsize // itemsize
         start += 0 if offset is None else integer(offset, "an offset")
         result = Tensor(self.storage, dtype, shape, strides, start, self.indirection)
-        room = result._room_in_storage(per_row=vector_offset is not None)
+        low, high = result._reach_in_storage(per_row=vector_offset is not None)
+        if low < 0 or high >= result.row_length:
+            reason = f"elements {low} to {high}, outside the {result.row_length} that there are"
+            return _Unusable(refusal(f"the pattern reaches {reason}"))
+        room = result.row_length - 1 - high
         index = scalar_offset if vector_offset is None else vector_offset
         if index is None:
             return result
@@ -210,8 +214,8 @@ class Tensor(View):
         stride = self.strides[dim] * self.itemsize // itemsize
         return result._offset_by(index, stride, room // stride, vector_offset is not None)
 
-    def _room_in_storage(self, per_row: bool) -> int:
-        """Check an access pattern, and return how much further along it could lie."""
+    def _reach_in_storage(self, per_row: bool) -> tuple[int, int]:
+        """Check an access pattern's form, and return the first and last elements it touches."""
         first, start = int(per_row), self.offset
         if not self.shape or min(self.shape) < 1:
             raise refusal(f"every count of a pattern must be positive, unlike {self.shape}")
@@ -226,12 +230,7 @@ class Tensor(View):
                 raise refusal(f"the pattern leaves the tile's {self.storage.rows} partitions")
             first = 1
         low, high = reach(self.shape[first:], self.strides[first:])
-        if start + low < 0 or start + high >= self.row_length:
-            raise refusal(
-                f"the pattern reaches elements {start + low} to {start + high}, "
-                f"outside the {self.row_length} that there are"
-            )
-        return self.row_length - 1 - start - high
+        return start + low, start + high
 
     def _bounds(self, dim: int, item: builtins.slice) -> tuple[int, int]:
         size = self.shape[dim]
@@ -288,3 +287,15 @@ class Tensor(View):
             self.offset + shift,
             self.indirection,
         )
+
+
+class _Unusable(Tensor):
+    """A pattern out of bounds. AWS's library makes some and drops them, so only a use fails."""
+
+    __slots__ = ("_error",)
+
+    def __init__(self, error: SimulationError) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._error

@@ -10,7 +10,7 @@ import numpy as np
 from accel_backend.nki.simulator.dtypes import PACKED, STORED_AS, convert
 from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.layout import Shape, contiguous_strides
-from accel_backend.nki.simulator.memory import WRITTEN, Buffer, Memory, Storage
+from accel_backend.nki.simulator.memory import UNWRITTEN, WRITTEN, Buffer, Memory, Storage
 from accel_backend.nki.simulator.registers import Register
 
 
@@ -121,15 +121,33 @@ class View:
         """What `states` holds for an element whose bytes are all in one state."""
         return byte_state * ((1 << 8 * self.itemsize) // 0xFF)
 
-    def read(self) -> np.ndarray:
+    def own_writes(self) -> np.ndarray:
+        """For each element of placed PSUM, nonzero if it was written through this allocation."""
+        strides = [stride * self.itemsize for stride in self.strides]
+        flags, offset = self.storage.own_writes, self.offset * self.itemsize
+        return np.ndarray(self.shape, f"u{self.itemsize}", flags, offset, strides)
+
+    def unwritten(self) -> np.ndarray | None:
+        """Which elements were never written, if any."""
         view = self.resolved()
-        if not view.memory.fully_written and view.states().min() < view.state(WRITTEN):
-            position = np.argwhere(view.states() < view.state(WRITTEN))[0].tolist()
+        if view.memory.fully_written or view.states().min() >= view.state(WRITTEN):
+            return None
+        return view.states() < view.state(WRITTEN)
+
+    def forget(self, where: np.ndarray) -> None:
+        """Count some elements as never written."""
+        if where.any():
+            np.copyto(self.resolved().states(), UNWRITTEN, where=where.reshape(self.shape))
+            self.memory.fully_written = False
+
+    def read(self) -> np.ndarray:
+        if (unwritten := self.unwritten()) is not None:
             raise refusal(
-                f"element {position} of {self}, allocated at line {self.storage.site.line}, "
-                "is read but was never written"
+                f"element {np.argwhere(unwritten)[0].tolist()} of {self}, allocated at line "
+                f"{self.storage.site.line}, is read but was never written, or was made from one "
+                "that was not"
             )
-        return view.elements()
+        return self.resolved().elements()
 
     def rows(self) -> np.ndarray:
         """The contents, with the free axes flattened."""
@@ -137,9 +155,12 @@ class View:
 
     def floats(self) -> np.ndarray:
         """The rows as the engines see them, in float32."""
+        return self.as_floats(self.rows())
+
+    def as_floats(self, values: np.ndarray) -> np.ndarray:
         if self.dtype in PACKED:
             raise refusal(f"the packed type {self.dtype} has no arithmetic")
-        return self.rows().astype(np.float32, copy=False)
+        return values.astype(np.float32, copy=False)
 
     def write(
         self, values: np.ndarray, where: np.ndarray | None = None, byte_state: int = WRITTEN
@@ -148,8 +169,12 @@ class View:
         view, memory = self.resolved(), self.memory
         values = convert(values, self.dtype)
         values = values.reshape(self.shape) if values.ndim else values
+        where = None if where is None else where.reshape(self.shape)
+        if self.storage.own_writes is not None:
+            np.copyto(
+                view.own_writes(), view.state(WRITTEN), where=True if where is None else where
+            )
         if where is not None:
-            where = where.reshape(self.shape)
             np.copyto(view.elements(), values, where=where)
             if not memory.fully_written:
                 np.copyto(view.states(), view.state(byte_state), where=where)

@@ -11,6 +11,7 @@ PSUM_BYTES = PSUM_BANKS * PSUM_BANK_BYTES
 # Row lengths that max8, nc_find_index8 and nc_match_replace8 accept.
 MIN_SEARCH_WIDTH = 8
 MAX_SEARCH_WIDTH = 16384
+BN_STATS_WIDTH = 512
 
 
 class Engine(Enum):

@@ -27,7 +27,7 @@ class FusedReduction:
         result: View | None,
         initial: Any = None,
     ) -> None:
-        checks.member(command, reduce_cmd)
+        command = checks.member(command, reduce_cmd)
         self.engine, self.operator, self.command = engine, operator, command
         self.result, self.initial = result, initial
         self.outputs = [dst]

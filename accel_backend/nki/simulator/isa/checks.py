@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from accel_backend.nki.simulator.view import View
 from lowering.targets.nki.chips import CHIPS, Engine
 
 Operand = View | float
+E = TypeVar("E", bound=Enum)
 
 _MAX_WIDTH = {Buffer.sbuf: 65536, Buffer.psum: 4096}
 _MAX_STRIDE = 2**15 - 1
@@ -118,14 +119,18 @@ def not_both_in_psum(first: View, second: View) -> None:
         raise refusal("at most one of its two inputs can be in PSUM")
 
 
-def member(value: Any, enumeration: type[Enum]) -> None:
+def member(value: Any, enumeration: type[E]) -> E:
+    """AWS's library also names a member by its number."""
+    if type(value) is int and value in {each.value for each in enumeration}:
+        return enumeration(value)
     if not isinstance(value, enumeration):
         raise refusal(f"expected a member of nisa.{enumeration.__name__.lower()}, not {value!r}")
+    return value
 
 
 def engine(requested: Engine, allowed: tuple[Engine, ...], *operands: View) -> Engine:
     """The engine that runs an instruction; by default, the first that is allowed."""
-    member(requested, Engine)
+    requested = member(requested, Engine)
     chosen = allowed[0] if requested is Engine.unknown else requested
     if chosen not in allowed:
         names = " or ".join(option.name for option in allowed)

@@ -62,11 +62,10 @@ def sendrecv(
 
 
 def core_barrier(
-    data: View, cores: Sequence[int], engine: Engine = Engine.gpsimd, name: str | None = None
+    data: View, cores: int | Sequence[int], engine: Engine = Engine.gpsimd, name: str | None = None
 ) -> None:
     checks.generation(3, "this instruction")
     checks.tensors(data)
-    checks.within(Buffer.shared_hbm, data=data)
     core = current_core()
     if core.timeline:
         core.timeline.barrier()
@@ -75,9 +74,11 @@ def core_barrier(
     written_so_far = Memory(memory.data)
     written_so_far.learn_writes_of(memory)
     # On one core there is nobody to wait for, and AWS's kernels call it all the same.
-    for other in set(cores) & set(range(core.team.size)) - {core.program_id}:
+    for other in set(np.ravel(cores).tolist()) & set(range(core.team.size)) - {core.program_id}:
         core.team.send(core.program_id, other, "barrier", written_so_far)
-        memory.learn_writes_of(core.team.receive(other, core.program_id, "barrier"))
+        theirs = core.team.receive(other, core.program_id, "barrier")
+        if data.buffer is Buffer.shared_hbm:  # anything else is each core's own
+            memory.learn_writes_of(theirs)
 
 
 def _check_writable(register: Register) -> None:

@@ -10,6 +10,7 @@ from accel_backend.nki.simulator.core import current_core
 from accel_backend.nki.simulator.dtypes import STORED_AS
 from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.isa import checks, enums
+from accel_backend.nki.simulator.isa.gaps import Gaps
 from accel_backend.nki.simulator.memory import Buffer
 from accel_backend.nki.simulator.view import View
 from lowering.targets.nki.chips import Engine
@@ -26,11 +27,16 @@ def dma_copy(
     engine: Engine = Engine.unknown,
     name: str | None = None,
 ) -> None:
-    _check_transfer(dst, src, priority, oob_mode, dge_mode)
+    oob_mode, dge_mode = _check_transfer(dst, src, priority, oob_mode, dge_mode)
     checks.member(engine, Engine)
     if dge_mode is enums.dge_mode.hwdge:
         checks.same_dtype(dst, src)
-    if current_core().issue("dma_copy", Engine.dma, [dst], [src], dge_mode.name):
+    if not current_core().issue("dma_copy", Engine.dma, [dst], [src], dge_mode.name):
+        return
+    if dst.storage.on_chip and not (dst.indirection or src.indirection):
+        gaps = Gaps()
+        gaps.write(dst, gaps.rows(src))
+    else:
         _store(dst, *_fetch(src, oob_mode), oob_mode)
 
 
@@ -43,7 +49,7 @@ def dma_transpose(
     oob_mode: enums.oob_mode = enums.oob_mode.error,
     name: str | None = None,
 ) -> None:
-    _check_transfer(dst, src, priority, oob_mode, dge_mode)
+    oob_mode, dge_mode = _check_transfer(dst, src, priority, oob_mode, dge_mode)
     checks.generation(3, "a DMA transpose")
     checks.within(Buffer.sbuf, dst=dst)
     checks.same_dtype(dst, src)
@@ -75,7 +81,7 @@ def dma_compute(
 ) -> None:
     operators.operator_name(reduce_op, ("add",))
     for src in srcs:
-        _check_transfer(dst, src, None, oob_mode, enums.dge_mode.unknown)
+        oob_mode, _ = _check_transfer(dst, src, None, oob_mode, enums.dge_mode.unknown)
     if current_core().issue("dma_compute", Engine.dma, [dst], srcs):
         total = np.zeros(dst.size, np.float32)
         for src, scale in zip(srcs, scales or [1.0] * len(srcs), strict=True):
@@ -85,10 +91,10 @@ def dma_compute(
 
 def _check_transfer(
     dst: View, src: View, priority: int | None, oob_mode: enums.oob_mode, dge_mode: enums.dge_mode
-) -> None:
+) -> tuple[enums.oob_mode, enums.dge_mode]:
     checks.tensors(dst, src)
-    checks.member(oob_mode, enums.oob_mode)
-    checks.member(dge_mode, enums.dge_mode)
+    oob_mode = checks.member(oob_mode, enums.oob_mode)
+    dge_mode = checks.member(dge_mode, enums.dge_mode)
     if Buffer.psum in (dst.buffer, src.buffer):
         raise refusal("DMA cannot reach PSUM; go through SBUF with tensor_copy")
     if dst.size != src.size:
@@ -99,6 +105,7 @@ def _check_transfer(
         checks.generation(3, "hwdge")
     if dge_mode is enums.dge_mode.none and (dst.indirection or src.indirection):
         raise refusal("a run-time offset needs generated descriptors, which dge_mode.none forbids")
+    return oob_mode, dge_mode
 
 
 def _pieces(view: View, oob_mode: enums.oob_mode) -> list[tuple[slice, View]]:

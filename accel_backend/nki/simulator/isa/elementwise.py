@@ -10,6 +10,7 @@ from accel_backend.nki.simulator.dtypes import INTEGERS, STORED_AS, is_integer, 
 from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.isa import checks
 from accel_backend.nki.simulator.isa.checks import Operand, value_of
+from accel_backend.nki.simulator.isa.gaps import Gaps
 from accel_backend.nki.simulator.memory import Buffer
 from accel_backend.nki.simulator.operators import ARITHMETIC, BINARY, BITWISE, operator_name
 from accel_backend.nki.simulator.view import View
@@ -26,7 +27,8 @@ def tensor_copy(
     if engine is Engine.scalar:
         checks.generation(3, "a copy on the scalar engine")
     if current_core().issue("tensor_copy", engine, [dst], [src]):
-        dst.write(src.read())
+        gaps = Gaps()
+        gaps.write(dst, gaps.rows(src))
 
 
 def memset(
@@ -66,14 +68,15 @@ def tensor_tensor(
     engine = checks.engine(engine, engines, *tiles)
     if not current_core().issue("tensor_tensor", engine, [dst], [data1, data2], operator):
         return
+    gaps = Gaps()
     if operator in BITWISE:
-        dst.write(
-            operators.bitwise(operator, data1.rows(), data2.rows()).view(STORED_AS[dst.dtype])
-        )
+        values = operators.bitwise(operator, gaps.rows(data1), gaps.rows(data2))
+        values = values.view(STORED_AS[dst.dtype])
     elif integers and engine is Engine.gpsimd:
-        dst.write(_exact(operator, data1.rows(), data2.rows(), dst.dtype))
+        values = _exact(operator, gaps.rows(data1), gaps.rows(data2), dst.dtype)
     else:
-        dst.write(operators.arithmetic(operator, data1.floats(), data2.floats()))
+        values = operators.arithmetic(operator, gaps.floats(data1), gaps.floats(data2))
+    gaps.write(dst, values)
 
 
 def tensor_scalar(
@@ -113,14 +116,15 @@ def tensor_scalar(
     engine = checks.engine(engine, (Engine.vector, Engine.scalar)[: 1 + on_scalar])
     if not current_core().issue("tensor_scalar", engine, [dst], [data, *columns]):
         return
-    values = data.rows() if on_bits else data.floats()
+    gaps = Gaps()
+    values = gaps.rows(data) if on_bits else gaps.floats(data)
     for operator, operand, reverse in steps:
         if on_bits:
-            bits = operand.rows() if isinstance(operand, View) else operand
+            bits = gaps.rows(operand) if isinstance(operand, View) else operand
             values = operators.bitwise(operator, values, bits, reverse).view(STORED_AS[dst.dtype])
         else:
-            values = operators.arithmetic(operator, values, value_of(operand), reverse)
-    dst.write(values)
+            values = operators.arithmetic(operator, values, gaps.floats(operand), reverse)
+    gaps.write(dst, values)
 
 
 def scalar_tensor_tensor(
@@ -137,10 +141,11 @@ def scalar_tensor_tensor(
     checks.elementwise(dst, data, operand1)
     checks.not_both_in_psum(data, operand1)
     first, second = operator_name(op0, ARITHMETIC), operator_name(op1, ARITHMETIC)
-    inputs = [data, operand1, *checks.columns(data, operand0=operand0)]
+    inputs = [data, operand1, *checks.columns(data, None, operand0=operand0)]
     if current_core().issue("scalar_tensor_tensor", Engine.vector, [dst], inputs):
-        values = operators.arithmetic(first, data.floats(), value_of(operand0), reverse0)
-        dst.write(operators.arithmetic(second, values, operand1.floats(), reverse1))
+        gaps = Gaps()
+        values = operators.arithmetic(first, gaps.floats(data), gaps.floats(operand0), reverse0)
+        gaps.write(dst, operators.arithmetic(second, values, gaps.floats(operand1), reverse1))
 
 
 def tensor_tensor_scan(
@@ -170,7 +175,8 @@ def tensor_tensor_scan(
 def reciprocal(dst: View, data: View, name: str | None = None) -> None:
     checks.elementwise(dst, data)
     if current_core().issue("reciprocal", Engine.vector, [dst], [data]):
-        dst.write(1 / data.floats())
+        gaps = Gaps()
+        gaps.write(dst, 1 / gaps.floats(data))
 
 
 def _check_bitwise(*tiles: View) -> None:

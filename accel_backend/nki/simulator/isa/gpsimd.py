@@ -12,9 +12,8 @@ from accel_backend.nki.simulator.dtypes import INTEGERS, is_integer, saturate
 from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.isa import checks
 from accel_backend.nki.simulator.layout import reach
-from accel_backend.nki.simulator.memory import WRITTEN
 from accel_backend.nki.simulator.operators import COMPARISONS, operator_name
-from accel_backend.nki.simulator.tensor import integer
+from accel_backend.nki.simulator.tensor import Tensor, integer
 from accel_backend.nki.simulator.view import View
 from lowering.targets.nki.chips import Engine
 
@@ -79,7 +78,7 @@ def nc_n_gather(dst: View, data: View, indices: View, name: str | None = None) -
     if data.shape[0] != dst.shape[0]:
         raise refusal(f"{data} and {dst} differ in their partitions")
     if current_core().issue("nc_n_gather", Engine.gpsimd, [dst], [data, indices]):
-        dst.write(_gather(data, indices.rows()))
+        _gather(dst, data, indices.rows())
 
 
 def local_gather(
@@ -103,7 +102,7 @@ def local_gather(
     if current_core().issue("local_gather", Engine.gpsimd, [dst], [src_buffer, index]):
         starts = _unfold(index.rows())[:, :count, None].astype(np.int64) * num_elem_per_idx
         positions = (starts + np.arange(num_elem_per_idx)).reshape(len(starts), -1)
-        dst.write(_gather(src_buffer, np.repeat(positions, _GROUP, axis=0)))
+        _gather(dst, src_buffer, np.repeat(positions, _GROUP, axis=0))
 
 
 def topk(val_dst: View, idx_dst: View, src: View, n: int, name: str | None = None) -> None:
@@ -125,6 +124,21 @@ def topk(val_dst: View, idx_dst: View, src: View, n: int, name: str | None = Non
     filled = _fold(np.ones(ascending.shape, np.bool_), k)
     val_dst.write(_fold(np.take_along_axis(rows, ascending, axis=1), k), where=filled)
     idx_dst.write(_fold(ascending.astype(np.uint32), k), where=filled)
+
+
+def nonzero_with_count(
+    dst: Tensor, src: Tensor, index_offset: int = 0, padding_val: int = -1, name: str | None = None
+) -> None:
+    checks.generation(3, "this instruction")
+    _check_tiles(dst, src)
+    checks.extent("dst", dst, src.shape[0], src.width + 1)
+    checks.dtype("src", src, ("float32", "int32"))
+    checks.dtype("dst", dst, ("int32",))
+    if current_core().issue("nonzero_with_count", Engine.gpsimd, [dst], [src]):
+        for partition in range(0, src.shape[0], _GROUP):  # each core sees only its first
+            found = np.flatnonzero(src[partition].rows()) + index_offset
+            padding = np.full(src.width - len(found), padding_val)
+            dst[partition].write(np.concatenate([found, padding, [len(found)]]).astype(np.int32))
 
 
 def _check_tiles(*tiles: View) -> None:
@@ -155,15 +169,18 @@ def _affine(dst: View, pattern: Pattern, offset: int, channel_multiplier: int) -
     return values.reshape(dst.shape[0], -1)
 
 
-def _gather(data: View, positions: np.ndarray) -> np.ndarray:
-    """Pick from each row. Only the elements that are picked need to have been written."""
+def _gather(dst: View, data: View, positions: np.ndarray) -> None:
+    """Pick from each row. Picking a gap leaves one."""
     if positions.max() >= data.width:
         raise refusal(f"the index {positions.max()} is outside {data}")
     data = data.resolved()
     at = (np.arange(data.shape[0])[:, None], *np.unravel_index(positions, data.shape[1:]))
-    if not data.memory.fully_written and data.states()[at].min() < data.state(WRITTEN):
-        raise refusal(f"it picks an element of {data} that was never written")
-    return data.elements()[at]
+    unwritten = data.unwritten()
+    if unwritten is not None and unwritten[at].all():
+        raise refusal(f"it picks only elements of {data} that were never written")
+    dst.write(data.elements()[at])
+    if unwritten is not None:
+        dst.forget(unwritten[at])
 
 
 def _unfold(tile: np.ndarray) -> np.ndarray:

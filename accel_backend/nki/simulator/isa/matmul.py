@@ -9,6 +9,7 @@ from accel_backend.nki.simulator.dtypes import FLOAT8, convert
 from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.isa import checks
 from accel_backend.nki.simulator.isa.enums import matmul_perf_mode
+from accel_backend.nki.simulator.isa.gaps import Gaps
 from accel_backend.nki.simulator.memory import MATMUL_RESULT, UNWRITTEN, Buffer
 from accel_backend.nki.simulator.view import View
 from lowering.targets.nki.chips import PARTITIONS, Engine
@@ -52,10 +53,14 @@ def nc_matmul(
     ):
         raise refusal(f"[{k}, {m}] does not fit a tile of {tile_size} at {tile_position}")
     if current_core().issue("nc_matmul", Engine.tensor, [dst], [stationary, moving]):
-        product = stationary.floats().reshape(-1, m).T @ moving.floats().reshape(-1, n)
+        gaps = Gaps()
+        left = gaps.floats(stationary) if is_transpose and k == n else stationary.floats()
+        product = left.reshape(-1, m).T @ moving.floats().reshape(-1, n)
         if accumulate or accumulate is None:
             product = _accumulated(dst.resolved(), product, required=bool(accumulate))
         dst.write(product, byte_state=MATMUL_RESULT)
+        gaps.transpose()
+        gaps.leave_in(dst)
 
 
 def nc_transpose(
@@ -75,7 +80,10 @@ def nc_transpose(
     if core.issue("nc_transpose", engine, [dst], [data]):
         if engine is Engine.tensor and core.chip.generation == 2:
             _refuse_non_finite(data)
-        dst.write(data.rows().T)
+        gaps = Gaps()
+        values = gaps.rows(data).T
+        gaps.transpose()
+        gaps.write(dst, values)
 
 
 def _check_matmul_types(dst: View, stationary: View, moving: View, is_transpose: bool) -> None:
@@ -99,6 +107,8 @@ def _rows_per_partition(perf_mode: matmul_perf_mode, *operands: View) -> int:
 def _accumulated(dst: View, product: np.ndarray, required: bool) -> np.ndarray:
     """`product` plus what PSUM holds. Unless that is `required`, a first write overwrites."""
     states = dst.states().reshape(product.shape)
+    if dst.storage.placed and not required:  # a new tensor at a reused address starts from nothing
+        states = states * (dst.own_writes() != 0).reshape(product.shape)
     held = convert(dst.elements(), "float32").reshape(product.shape)
     from_matmul = states == dst.state(MATMUL_RESULT)
     if from_matmul.all():

@@ -13,9 +13,10 @@ from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.isa import checks, enums
 from accel_backend.nki.simulator.isa.accumulators import FusedReduction
 from accel_backend.nki.simulator.isa.checks import Operand, value_of
+from accel_backend.nki.simulator.isa.gaps import Gaps
 from accel_backend.nki.simulator.operators import BITWISE_REDUCTIONS, LOGICAL, operator_name
 from accel_backend.nki.simulator.view import View
-from lowering.targets.nki.chips import Engine
+from lowering.targets.nki.chips import BN_STATS_WIDTH, Engine
 
 _FUSED = ("add", "multiply", "maximum", "minimum")
 
@@ -63,13 +64,42 @@ def tensor_scalar_reduce(
     name: str | None = None,
 ) -> None:
     checks.elementwise(dst, data)
-    operator, combine = operator_name(op0, operators.ARITHMETIC), operator_name(reduce_op, _FUSED)
+    operator = operator_name(op0, (*operators.ARITHMETIC, "abs"))
+    combine = operator_name(reduce_op, _FUSED)
     fused = FusedReduction(Engine.vector, dst, combine, reduce_cmd, reduce_res, reduce_init)
     inputs = [data, *checks.columns(data, operand0=operand0), *fused.inputs]
     if current_core().issue("tensor_scalar_reduce", Engine.vector, fused.outputs, inputs):
         values = operators.arithmetic(operator, data.floats(), value_of(operand0), reverse0)
         dst.write(values)
         fused.update(values, reduce_res_negate)
+
+
+def bn_stats(dst: View, data: View, name: str | None = None) -> None:
+    checks.tiles(data)
+    checks.extent("dst", dst, data.shape[0], 6)
+    if data.width > BN_STATS_WIDTH:
+        raise refusal(f"it takes at most {BN_STATS_WIDTH} elements per partition, unlike {data}")
+    if current_core().issue("bn_stats", Engine.vector, [dst], [data]):
+        columns = []
+        for values in (data.floats()[:, 0::2], data.floats()[:, 1::2]):
+            count = values.shape[1]
+            mean = values.sum(axis=1) / max(1, count)
+            squares = np.square(values - mean[:, None]).sum(axis=1)
+            columns += [np.full_like(mean, count), mean, squares]
+        dst.write(np.stack(columns, axis=1))
+
+
+def bn_aggr(dst: View, data: View, name: str | None = None) -> None:
+    checks.tiles(data)
+    checks.extent("dst", dst, data.shape[0], 2)
+    if data.width % 3:
+        raise refusal(f"it takes triples of count, mean and count * variance, unlike {data}")
+    if current_core().issue("bn_aggr", Engine.vector, [dst], [data]):
+        counts, means, squares = (data.floats()[:, at::3] for at in range(3))
+        count = counts.sum(axis=1)
+        mean = (counts * means).sum(axis=1) / count
+        variance = (squares + counts * np.square(means - mean[:, None])).sum(axis=1) / count
+        dst.write(np.stack([mean, variance], axis=1))
 
 
 def activation(
@@ -94,9 +124,12 @@ def activation(
         if not isinstance(bias, View):
             checks.generation(3, "a constant bias")
     if current_core().issue("activation", Engine.scalar, fused.outputs, inputs):
-        values = data.floats() * value_of(scale)
-        values = operators.activate(function, values if bias is None else values + value_of(bias))
-        dst.write(values)
+        gaps = Gaps()
+        read = gaps.floats if fused.command is enums.reduce_cmd.idle else value_of
+        values = read(data) * read(scale)
+        values = values if bias is None else values + read(bias)
+        values = operators.activate(function, gaps.patched(values))
+        gaps.write(dst, values)
         fused.update(values)
 
 

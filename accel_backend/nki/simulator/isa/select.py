@@ -7,13 +7,13 @@ import numpy as np
 
 from accel_backend.nki.simulator import operators
 from accel_backend.nki.simulator.core import current_core
-from accel_backend.nki.simulator.dtypes import STORED_AS, is_integer
+from accel_backend.nki.simulator.dtypes import is_integer
 from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.isa import checks, enums
 from accel_backend.nki.simulator.isa.accumulators import FusedReduction
 from accel_backend.nki.simulator.isa.checks import Operand, value_of
+from accel_backend.nki.simulator.isa.gaps import Gaps
 from accel_backend.nki.simulator.operators import COMPARISONS, operator_name
-from accel_backend.nki.simulator.tensor import Tensor
 from accel_backend.nki.simulator.view import View
 from lowering.targets.nki.chips import Engine
 
@@ -36,8 +36,12 @@ def tensor_copy_predicated(
     else:
         checks.constant("src", src)
     if current_core().issue("tensor_copy_predicated", Engine.vector, [dst], inputs):
-        values = src.read() if isinstance(src, View) else np.asarray(src, np.float32)
-        dst.write(values, where=(predicate.read() != 0) != bool(reverse_pred))
+        undecided, gaps = Gaps(), Gaps()
+        chosen = (undecided.rows(predicate) != 0) != bool(reverse_pred)
+        dst.write(gaps.rows(src) if isinstance(src, View) else gaps.floats(src), where=chosen)
+        undecided.leave_in(dst)
+        if gaps.mask is not None:
+            dst.forget(gaps.mask & chosen)
 
 
 def select_reduce(
@@ -99,7 +103,7 @@ def range_select(
 
 
 def nc_stream_shuffle(
-    dst: Tensor, src: Tensor, shuffle_mask: Sequence[int], name: str | None = None
+    dst: View, src: View, shuffle_mask: Sequence[int], name: str | None = None
 ) -> None:
     checks.tiles(dst, src)
     checks.same_dtype(dst, src)
@@ -114,10 +118,11 @@ def nc_stream_shuffle(
     if (sources[moved] >= src.shape[0]).any():
         raise refusal(f"the mask reads partition {sources[moved].max()}, outside {src}")
     if current_core().issue("nc_stream_shuffle", Engine.vector, [dst], [src]):
-        values = np.zeros((dst.shape[0], dst.width), STORED_AS[dst.dtype])
-        for source in set(sources[moved].tolist()):  # the other partitions may be unwritten
-            values[moved & (sources == source)] = src[source].rows()
+        gaps, picked = Gaps(), np.where(moved, sources, 0)
+        values = gaps.rows(src)[picked]
         dst.write(values, where=np.repeat(moved, dst.width))
+        if gaps.mask is not None:
+            dst.forget(gaps.mask[picked] & moved[:, None])
 
 
 def _row_maximum(
