@@ -228,7 +228,8 @@ def arithmetic(w, x, t):
         "torch.maximum({}, {})",
         "{}.clamp(max={})",
     )
-    return w.pick((*forms, "-{}", "{}.abs()", "{}.relu()", "{} // 3", "{} % 4")).format(x, other)
+    forms += ("-{}", "{}.abs()", "{}.relu()", "{} // 3", "{} % 4")
+    return w.pick((*forms, w.pick(("{} >> 1", "{} << 2", "{} // 2")))).format(x, other)
 
 
 def comparison(w, x, t):
@@ -258,7 +259,7 @@ def total(w, x, t):
     if t.dtype.itemsize == 2:  # eager rounds a half-precision sum on the way, in some layouts
         return f"{w.small(x)}.float().sum({w.dims(t)})"
     return w.small(x) + w.pick(
-        (f".sum({w.dims(t)}, {w.chance(0.5)})",) * 3 + (f".cumsum({w.dim(t)})",)
+        (f".sum({w.dims(t)}, {w.chance(0.5)})",) * 3 + (f".cumsum({w.dim(t)})", f".nansum({w.dim(t)})")
     )
 
 

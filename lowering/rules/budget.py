@@ -5,13 +5,15 @@ from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.sizes import Size
 
-FREE_PAIRS = 1 << 17  # about the cost of leaving a kernel for eager and starting another
-PAIRS_PER_ELEMENT = 8  # comparisons fill vectors, and eager takes its elements one by one
+FREE_PAIRS = 1 << 15  # about the cost of leaving a kernel for eager and starting another
+PAIRS_PER_ELEMENT = 2  # comparisons fill vectors, and eager takes its elements one by one
+PAIRS_PER_SCORE = 8  # eager's topk spends several times as long on each
 
 
 def affords(b: Builder, pairs: Size, elements: Size, source: Operand) -> bool:
     """Whether so many pairs are cheap beside eager's `elements`, and any topk behind `source`."""
-    return b.sizes.at_most(pairs, FREE_PAIRS + PAIRS_PER_ELEMENT * (elements + _ranked(source)))
+    budget = FREE_PAIRS + PAIRS_PER_ELEMENT * elements + PAIRS_PER_SCORE * _ranked(source)
+    return b.sizes.at_most(pairs, budget)
 
 
 def _ranked(x: Operand, most_steps: int = 32) -> Size:

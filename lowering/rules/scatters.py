@@ -129,7 +129,8 @@ def _names_one_by_one(b: Builder, x: Operand, dim: int, index: Operand) -> list[
 
 def _names(b: Builder, x: Operand, dim: int, index: Operand) -> Operand:
     """Whether a place (along `dim`) is the one that an index (along `dim + 1`) names."""
-    if not affords(b, index.tensor.numel * x.shape[dim], x.tensor.numel, index):
+    count = index.tensor.numel
+    if not affords(b, count * x.shape[dim], count + x.tensor.numel, index):
         raise Refusal("writing many elements into each row is faster in eager")
     places = b.places(x.shape[dim], x.ndim - dim)
     return b.unsqueeze(index, dim).to(places.dtype).apply("eq", places)
