@@ -13,6 +13,7 @@ from benchmarks.contest import Entry, Record, Settings, contest
 MODELS = ("gpt2_next_token", "semantic_search", "mixtral", "deepseek_v3", "dgcnn", "topk_sae")
 TRAINED = ("topk_sae", "dgcnn")
 NEW_TOKENS = 32
+ROUNDING_NOISE = 1e-6  # all that there is to the gradient of a bias in front of a batch norm
 
 
 def models() -> Iterator[Entry]:
@@ -59,9 +60,9 @@ def _generate(settings: Settings) -> Record:
 
 
 def _train(name: str, settings: Settings) -> Record:
-    """Forward, backward and SGD, at a rate of zero so that all contenders keep equal weights."""
+    """Forward in training mode, backward, and SGD at a rate of zero, so weights stay equal."""
     model, inputs = _build(name, settings)
-    parameters = list(model.requires_grad_().parameters())
+    parameters = list(model.train().requires_grad_().parameters())
     optimizer = torch.optim.SGD(parameters, lr=0.0)
 
     @torch.enable_grad()
@@ -80,4 +81,4 @@ def _train(name: str, settings: Settings) -> Record:
 
 def _close_in_norm(got: torch.Tensor, want: torch.Tensor) -> bool:
     """A near tie that falls the other way moves every element of a gradient a little."""
-    return bool((got - want).norm() <= 0.01 * want.norm())
+    return bool((got - want).norm() <= 0.01 * want.norm() + ROUNDING_NOISE)
