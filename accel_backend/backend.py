@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from accel_backend.frontend.compiled import CompiledGraph
 from accel_backend.frontend.user_rules import all_decompositions
 from accel_backend.options import Options
+from accel_backend.planning.planner import captured
 from accel_backend.torch_compat import through_aot_autograd
 
 
@@ -19,6 +20,10 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    forward = partial(CompiledGraph, options=Options.parse(options, mode))
+    parsed = Options.parse(options, mode)
+
+    def forward(traced: GraphModule, is_backward: bool = False) -> CompiledGraph:
+        return CompiledGraph(captured(traced), parsed, is_backward)
+
     backward = partial(forward, is_backward=True)
     return through_aot_autograd(module, example_inputs, forward, backward, all_decompositions())

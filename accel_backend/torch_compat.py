@@ -6,6 +6,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import sympy
@@ -41,6 +42,7 @@ def through_aot_autograd(
 
     def boxed(compiler: GraphCompiler) -> Callable[..., Any]:
         def compile_boxed(graph: GraphModule, _: Sequence[Any]) -> Any:
+            _donate_nothing()
             function: Any = compiler(graph)
             function._boxed_call = True
             return function
@@ -53,12 +55,26 @@ def through_aot_autograd(
         keep_ties_exact(graphs[1], ties)
         return graphs
 
-    return aot_autograd(
-        fw_compiler=boxed(forward),
-        bw_compiler=boxed(backward),
-        partition_fn=partition,
-        decompositions=dict(decompositions),
-    )(module, example_inputs)
+    # Our compilers only take note of a graph, so the backward one need not wait for its call.
+    with _patched(force_non_lazy_backward_lowering=True):
+        return aot_autograd(
+            fw_compiler=boxed(forward),
+            bw_compiler=boxed(backward),
+            partition_fn=partition,
+            decompositions=dict(decompositions),
+        )(module, example_inputs)
+
+
+def _donate_nothing() -> None:
+    """No kernel overwrites a saved tensor, so `retain_graph` need not be refused."""
+    if (context := torch._guards.TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def _patched(**settings: Any) -> Any:
+    """Those of AOTAutograd's settings that this release of torch has."""
+    config = torch._functorch.config
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
 def torch_decompositions(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
@@ -66,15 +82,33 @@ def torch_decompositions(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
 
 
 @contextlib.contextmanager
-def compiled_apart(function: Callable[..., Any], backend: Any) -> Iterator[Callable[..., Any]]:
-    """Compile with static shapes, neither limited by other compilations nor limiting them."""
+def compiled_apart(
+    function: Callable[..., Any], backend: Any, dynamic: bool | None
+) -> Iterator[Callable[..., Any]]:
+    """Compile, neither limited by other compilations nor limiting them."""
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         isolation: dict[str, Any] = {"isolate_recompiles": True}
     else:
         isolation = {}
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     with torch._dynamo.config.patch(limits):
-        yield torch.compile(function, backend=backend, dynamic=False, **isolation)
+        yield torch.compile(function, backend=backend, dynamic=dynamic, **isolation)
+
+
+@contextlib.contextmanager
+def graph_breaks() -> Iterator[list[tuple[str, str]]]:
+    """A list that holds, once the block has ended, the reason and the `file:line` of each."""
+    known, counts = torch._dynamo.utils.graph_break_reasons, torch._dynamo.utils.counters
+    before, counted = len(known), counts["unimplemented"].copy()
+    found: list[tuple[str, str]] = []
+    yield found
+    for each in known[before:]:
+        frames = [f for f in each.user_stack if not f.filename.startswith(torch.__path__[0])]
+        location = "".join(f"{f.filename}:{f.lineno}" for f in (frames or each.user_stack)[-1:])
+        found.append((each.reason.strip().partition("\n")[0], location))
+    # After these, as after a break in a loop, Dynamo leaves a whole function to eager.
+    skips = (each.strip().partition("\n")[0] for each in counts["unimplemented"] - counted)
+    found += [(reason, "") for reason in skips if reason not in dict(found)]
 
 
 def without_mutation(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,6 +128,32 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
+def traced_range(size: torch.SymInt) -> tuple[int, float, float]:
+    """Its value in the example, or a guess if it depends on the data; its least and its most."""
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    least, most = float(bounds.lower), float(bounds.upper)
+    example = size.node.hint
+    return int(min(max(64, least), most) if example is None else example), least, most
+
+
+def size_as_python(size: sympy.Expr) -> str:
+    """It may use the modules `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(size)
+
+
+def unwrapped(op: Any) -> Callable[..., Any]:
+    """What an operator calls, without the Python frame on the way."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
+is_profiling = partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+profiled_as = torch._C._profiler._RecordFunctionFast
+
+has_no_memory = torch.Tensor._is_zerotensor  # as a gradient that is known to be zero
+
+
 def _schema(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
@@ -109,12 +169,56 @@ _UNDECLARED_VIEWS = {
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
-    aliases = (result.alias_info for result in getattr(_schema(node), "returns", ()))
-    return node.target in _UNDECLARED_VIEWS or any(a and not a.is_write for a in aliases)
+    return is_view_operator(node.target)
+
+
+@cache
+def is_view_operator(op: Any) -> bool:
+    results = op._schema.returns if hasattr(op, "_schema") else ()
+    aliases = (result.alias_info for result in results)
+    return op in _UNDECLARED_VIEWS or any(a and not a.is_write for a in aliases)
+
+
+_ATTENTION = (
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_fused_attention_overrideable",
+)
+_LIBRARY_OPERATORS = {
+    f"aten.{name}"
+    for name in (
+        *(f"{name}{part}" for name in (*_ATTENTION, "convolution") for part in ("", "_backward")),
+        *("_cudnn_attention_forward", "_efficient_attention_forward", "_flash_attention_forward"),
+        *(
+            "_cudnn_attention_backward",
+            "_efficient_attention_backward",
+            "_flash_attention_backward",
+        ),
+        *("_native_multi_head_attention", "_convolution", "_grouped_mm", "_scaled_grouped_mm"),
+    )
+}
+
+
+def is_library_operator(op: Any) -> bool:
+    """Whether torch hands the operator to a vendor's tuned library."""
+    return operator_name(op) in _LIBRARY_OPERATORS
 
 
 def mutates(node: Node) -> bool:
     return bool(getattr(_schema(node), "is_mutable", False))
+
+
+def finds_sizes(node: Node) -> bool:
+    """Whether a size or a number that the operator gives depends on the values in a tensor."""
+    if node.meta.get("unbacked_bindings"):
+        return True
+    if node.target is aten.index.Tensor:  # which is tagged whatever its indices are
+        masks = (getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes[1:])
+        return any(dtype in (torch.bool, torch.uint8) for dtype in masks)
+    tags = getattr(node.target, "tags", ())
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
 
 
 def changes_layout(node: Node) -> bool:
@@ -134,16 +238,22 @@ def must_run_in_order(node: Node) -> bool:
     return not is_plain or torch.Tag.nondeterministic_seeded in op.tags or node.is_impure()
 
 
-def op_name(node: Node) -> str:
+@cache
+def operator_name(op: Any) -> str:
     """As in `aten.topk`, without the overload."""
-    name = getattr(node.target, "overloadpacket", node.target)
+    name = getattr(op, "overloadpacket", op)
     is_operator = isinstance(name, torch._ops.OpOverloadPacket)
     return str(name) if is_operator else f"torch.{getattr(name, '__name__', name)}"
 
 
 def user_line(node: Node) -> tuple[str, str]:
     """The `file:line` and the code of the innermost frame outside torch."""
-    frames = re.findall(r'File "(.*)", line (\d+), in .*\n(.*)', node.meta.get("stack_trace") or "")
+    return _user_line(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=1024)
+def _user_line(trace: str) -> tuple[str, str]:
+    frames = re.findall(r'File "(.*)", line (\d+), in .*\n(.*)', trace)
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     if not frames:
         return "", ""

@@ -10,12 +10,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from accel_backend.options import Options
-from accel_backend.planning.plan import make_plan
-from accel_backend.planning.symbols import SizeArguments, Symbols
+from accel_backend.planning.planner import captured, make_plan
 from accel_backend.runtime import Runtimes
 
 Step = Callable[[Tensor, Tensor, int], Tensor]
@@ -44,24 +43,22 @@ def fan(x: Tensor, w: Tensor, number: int) -> Tensor:
     return x + (w * number).amax(0)
 
 
-def traced(step: Step, nodes: int) -> Graph:
-    def graph_of(count: int) -> Graph:
+def traced(step: Step, nodes: int) -> GraphModule:
+    def graph_of(count: int) -> GraphModule:
         def repeated(x: Tensor, w: Tensor) -> Tensor:
             for number in range(count):
                 x = step(x, w, number)
             return x
 
-        return make_fx(repeated, tracing_mode="fake")(
-            torch.empty(512, 64), torch.empty(64, 64)
-        ).graph
+        return make_fx(repeated, tracing_mode="fake")(torch.empty(512, 64), torch.empty(64, 64))
 
-    return graph_of(nodes // (len(graph_of(2).nodes) - len(graph_of(1).nodes)))
+    return graph_of(nodes // (len(graph_of(2).graph.nodes) - len(graph_of(1).graph.nodes)))
 
 
-def planning_seconds(graph: Graph, target: str) -> tuple[float, int]:
+def planning_seconds(module: GraphModule, target: str) -> tuple[float, int]:
     runtimes = Runtimes(Options.parse({"target": target}))
     start = time.process_time()
-    plan = make_plan(graph, Symbols(SizeArguments(graph), ()), runtimes)
+    plan = make_plan(captured(module), (), runtimes)
     return time.process_time() - start, len(plan.launches)
 
 
@@ -74,8 +71,11 @@ def main() -> None:
     print(f"{'graph':16}{'nodes':>8}{'launches':>10}{'seconds':>10}{'ms a node':>11}")
     for step in (layers, unlike_layers, chain, fan):
         for nodes in args.nodes:
-            graph = traced(step, nodes)
-            count, (seconds, launches) = len(graph.nodes), planning_seconds(graph, args.target)
+            module = traced(step, nodes)
+            count, (seconds, launches) = (
+                len(module.graph.nodes),
+                planning_seconds(module, args.target),
+            )
             each = 1e3 * seconds / count
             print(f"{step.__name__:16}{count:8}{launches:10}{seconds:10.2f}{each:11.2f}")
 

@@ -9,12 +9,14 @@ from functorch.compile import aot_function
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from accel_backend.frontend.compiled import load_kernels
 from accel_backend.frontend.decompositions import decompositions
 from accel_backend.options import Options
-from accel_backend.planning.plan import Plan, make_plan
-from accel_backend.planning.symbols import SizeArguments, Symbols
+from accel_backend.planning.fx import from_fx
+from accel_backend.planning.plan import Plan
+from accel_backend.planning.planner import captured, make_plan
 from accel_backend.runtime import Runtimes
-from accel_backend.runtime.host import host_function
+from accel_backend.runtime.host import Host
 from accel_backend.torch_compat import expression
 from tests.harness import running_on
 
@@ -46,8 +48,8 @@ class _Captured(Exception):
 def fits(module, tensors):
     """Whether a graph that was captured with dynamic sizes also holds for these tensors."""
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    sizes = SizeArguments(module.graph)
-    known = dict(zip(sizes.expressions, map(sympy.Integer, sizes.read(tensors))))
+    graph = from_fx(module)
+    known = dict(zip(graph.size_arguments, map(sympy.Integer, graph.size_reader()(tensors))))
     for example, x in zip(examples, tensors):  # Dynamo guards on strides, and make_fx does not
         traced = [expression(n).xreplace(known) for n in (*example.shape, *example.stride())]
         if traced != [*x.shape, *x.stride()]:
@@ -59,30 +61,26 @@ def fits(module, tensors):
 class Planned:
     module: torch.fx.GraphModule
     plan: Plan
-    sizes: SizeArguments
 
     def __call__(self, *tensors):
-        """The results, or None if these sizes need a plan of their own."""
-        symbols = self.plan.symbols.binder()(self.sizes.read(tensors))
-        if symbols is None:
+        """The results, or None if these sizes break a guard. The bands are not minded."""
+        plan, sizes = self.plan, self.plan.graph.size_reader()(tensors)
+        if not plan.domain.admits(sizes):
             return None
-        launches = self.plan.launches
-        loaded = launches[0].runtime.load([each.program for each in launches]) if launches else []
-        host = host_function(self.module, self.plan, dict(zip(launches, loaded)), True)
-        return list(host(list(tensors), *symbols))
+        host = Host(plan, load_kernels(plan), trusts_inputs=True).function()
+        return list(host(list(tensors), *plan.domain.bind(sizes).values()))
 
     @property
     def fallbacks(self):
-        return {str(node.target): reason for node, reason in self.plan.eager_operators()}
+        return {str(each.target): reason for each, reason in self.plan.eager_operators()}
 
     def __str__(self):
-        sources = (launch.program.source for launch in self.plan.launches)
+        sources = (launch.source for launch in self.plan.launches)
         return "\n".join([self.module.code, *sources, f"in eager: {self.fallbacks}"])
 
 
 def planned(module, tensors, target):
-    sizes = SizeArguments(module.graph)
+    graph = captured(module)
     with running_on(target) as options:
-        symbols = Symbols(sizes, sizes.read(tensors))
-        plan = make_plan(module.graph, symbols, Runtimes(Options.parse(options)))
-    return Planned(module, plan, sizes)
+        plan = make_plan(graph, graph.size_reader()(tensors), Runtimes(Options.parse(options)))
+    return Planned(module, plan)

@@ -259,7 +259,8 @@ def total(w, x, t):
     if t.dtype.itemsize == 2:  # eager rounds a half-precision sum on the way, in some layouts
         return f"{w.small(x)}.float().sum({w.dims(t)})"
     return w.small(x) + w.pick(
-        (f".sum({w.dims(t)}, {w.chance(0.5)})",) * 3 + (f".cumsum({w.dim(t)})", f".nansum({w.dim(t)})")
+        (f".sum({w.dims(t)}, {w.chance(0.5)})",) * 3
+        + (f".cumsum({w.dim(t)})", f".nansum({w.dim(t)})")
     )
 
 

@@ -92,7 +92,7 @@ def test_grouped_product(rows, monkeypatch):
     ends = torch.tensor([0, rows // 2, rows // 2, rows], dtype=torch.int32)
     compiled = run_directly(lambda x, w, ends: [aten._grouped_mm(x, w.mT, ends)], x, experts, ends)
     assert not compiled.fallbacks
-    assert compiled.plan.intermediate_bytes() == rows * 8
+    assert compiled.plan.intermediate_bytes == rows * 8
 
 
 @pytest.mark.parametrize("extreme", [lambda y: y.amax(1), lambda y: y.amin((0, 2)), torch.max])

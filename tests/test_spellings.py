@@ -45,7 +45,7 @@ def test_fuses_at_full_size(name, target):
     result, _ = compiled(name, target, full_size=True)
     assert not result.fallbacks
     assert 1 <= len(result.plan.launches) <= MOST_KERNELS + 2 * (name in SEVERAL_REDUCTIONS)
-    assert result.plan.intermediate_bytes() <= INTERMEDIATE_SHARE * largest_bytes(result.module)
+    assert result.plan.intermediate_bytes <= INTERMEDIATE_SHARE * largest_bytes(result.module)
 
 
 @pytest.mark.quick_on("ir-split")

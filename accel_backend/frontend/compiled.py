@@ -6,112 +6,132 @@ import time
 import traceback
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from torch.fx import GraphModule
+import torch
 
 from accel_backend.errors import BuildError, UnsupportedError
+from accel_backend.frontend.strict import check_strict
+from accel_backend.frontend.variant import Variant
 from accel_backend.options import Options
-from accel_backend.planning.plan import Launch, Plan, make_plan
-from accel_backend.planning.symbols import SizeArguments, Symbols
+from accel_backend.planning.graph import Graph
+from accel_backend.planning.plan import Check, Launch, Plan
+from accel_backend.planning.planner import make_plan
 from accel_backend.runtime import Launcher, Runtimes
-from accel_backend.runtime.cuda_graphs import replayed
-from accel_backend.runtime.host import host_function
-from accel_backend.tools.report import Report, check_strict, described
+from accel_backend.tools.report import Report
+from accel_backend.torch_compat import has_no_memory, is_profiling
 
 log = logging.getLogger(__name__)
 
 MOST_REMEMBERED_SIZES = 4096
-Function = Callable[..., Sequence[Any]]
 _warned: set[str] = set()
 
 
 class CompiledGraph:
     """Planning waits for a call: it then sees real sizes, and Dynamo does not wrap its errors."""
 
-    def __init__(self, module: GraphModule, options: Options, is_backward: bool = False) -> None:
-        self._module = module
+    def __init__(self, graph: Graph, options: Options, is_backward: bool = False) -> None:
+        self._graph = graph
         self._options = options
         self._is_backward = is_backward
-        self._arguments = SizeArguments(module.graph)
-        self._variants: list[tuple[Callable[..., tuple[int, ...] | None], Function]] = []
-        self._by_sizes: dict[tuple[int, ...], tuple[Function, tuple[int, ...]]] = {}
-        self._lock = threading.Lock()
+        self._trusts_inputs = not is_backward
+        self._read_sizes = graph.size_reader()
+        self._variants: list[Variant] = []
+        self._has_failed = False
+        self._by_sizes: dict[tuple[int, ...], tuple[Variant, tuple[int, ...]]] = {}
+        self._lock = threading.RLock()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
-        sizes = self._arguments.read(args)
-        if not (chosen := self._by_sizes.get(sizes)):
-            if any(map(_is_fake, args)):
-                return self._module.forward(*args)
-            chosen = self._choose(sizes)
-        function, symbols = chosen
-        return function(args, *symbols)
+        sizes = self._read_sizes(args)
+        variant, symbols = self._by_sizes.get(sizes) or self._choose(sizes, args)
+        if is_profiling():
+            return variant.profiled(args, *symbols)
+        return variant.function(args, *symbols)
 
-    def _choose(self, sizes: tuple[int, ...]) -> tuple[Function, tuple[int, ...]]:
+    def _choose(self, sizes: tuple[int, ...], args: list[Any]) -> tuple[Variant, tuple[int, ...]]:
+        """Dynamo gives a graph of their own to tensors that are fake, or zero with no memory."""
+        if any(hasattr(arg, "fake_device") for arg in args):
+            return self._in_eager, ()
+        if any(isinstance(arg, torch.Tensor) and has_no_memory(arg) for arg in args):
+            self._trusts_inputs = False
         with self._lock:
             if len(self._by_sizes) >= MOST_REMEMBERED_SIZES:
                 self._by_sizes.clear()
-            for bind, function in self._variants:
-                if (symbols := bind(sizes)) is not None:
-                    return self._by_sizes.setdefault(sizes, (function, symbols))
-            self._variants.append(self._compile(sizes))
-        return self._choose(sizes)
+            if variant := self._variant_for(sizes):
+                chosen = variant, tuple(variant.plan.domain.bind(sizes).values())
+            else:
+                chosen = self._in_eager, ()
+            return self._by_sizes.setdefault(sizes, chosen)
 
-    def _compile(self, sizes: tuple[int, ...]) -> tuple[Callable[..., Any], Function]:
-        started = time.perf_counter()
-        symbols, plan = Symbols(self._arguments, sizes), None
+    def _variant_for(self, sizes: tuple[int, ...]) -> Variant | None:
+        for variant in self._variants:
+            if variant.plan.domain.suits(sizes):
+                return variant
+        if not self._has_failed and (made := self._compile(sizes)):
+            self._variants.append(made)
+            return made
+        return None
+
+    def _compile(self, sizes: tuple[int, ...]) -> Variant | None:
+        started, plan = time.perf_counter(), None
         try:
-            plan = make_plan(self._module.graph, symbols, Runtimes(self._options))
+            plan = make_plan(self._graph, sizes, Runtimes(self._options))
             if self._options.strict:
                 check_strict(plan)
             planned = time.perf_counter()
-            function = self._host_function(plan, load_kernels(plan))
+            variant = self._variant(plan, load_kernels(plan))
         except BuildError as error:
-            self._report(error, plan)
-            return self._in_eager()
+            self._give_up(error, plan)
+            return None
         except UnsupportedError:
             raise
         except Exception as error:  # a bug of accel's should not stop a program that eager can run
             cause = f"an internal error ({type(error).__name__})"
-            self._report(BuildError(f"{cause}\n{traceback.format_exc()}"), None)
-            return self._in_eager()
+            self._give_up(BuildError(f"{cause}\n{traceback.format_exc()}"), None)
+            return None
         self._log(plan, planned - started, time.perf_counter() - planned)
-        return symbols.binder(), function
+        return variant
 
-    def _in_eager(self) -> tuple[Callable[..., Any], Function]:
-        return (lambda _: ()), lambda args: self._module.forward(*args)
+    def _variant(self, plan: Plan, launchers: Mapping[Launch, Launcher]) -> Variant:
+        on_failure = partial(self._step_failed, plan)
+        return Variant(plan, launchers, self._options, self._trusts_inputs, on_failure)
 
-    def _host_function(self, plan: Plan, launchers: dict[Launch, Launcher]) -> Function:
-        trusts_inputs = not self._is_backward
-        if not self._options.verify:
-            function = host_function(self._module, plan, launchers, trusts_inputs)
-            return replayed(function, plan) if self._options.cuda_graphs else function
-        from accel_backend.tools.verify import Verifier
+    @cached_property
+    def _in_eager(self) -> Variant:
+        plan = Plan.in_eager(self._graph)
+        return Variant(plan, {}, Options(), True, partial(self._step_failed, plan))
 
-        verifier = Verifier(plan)
-        checked = verifier.launchers(launchers)
-        return verifier.function(host_function(self._module, plan, checked, trusts_inputs))
+    def _step_failed(self, plan: Plan, step: Launch | Check, error: Exception) -> None:
+        """During a call, whose host function goes on in eager unless this raises."""
+        if isinstance(step, Check):
+            maker = self._graph[str(step.variable.holds)]
+            what = "an input is" if maker.kind == "input" else f"{maker.described} gave"
+            self._complain(f"{what} {error}", what, error)
+            return
+        assert isinstance(error, BuildError)
+        self._give_up(error, plan, step)
+        with self._lock:
+            self._variants = [each for each in self._variants if each.plan is not plan]
+            self._by_sizes.clear()
 
-    def _log(self, plan: Plan, planning: float, building: float) -> None:
-        if log.isEnabledFor(logging.INFO):
-            kind = "backward" if self._is_backward else "forward"
-            message = "%s graph planned in %.2f s and built in %.2f s\n%s"
-            log.info(message, kind, planning, building, Report([plan]))
-            for program in (launch.program for launch in plan.launches):
-                log.debug("source of %s:\n%s", program.name, program.source)
-
-    def _report(self, error: BuildError, plan: Plan | None) -> None:
-        """Raise under `strict`. Otherwise warn, once for each cause unless `verify` is on."""
-        message, cause = str(error), str(error).partition("\n")[0]
+    def _give_up(self, error: BuildError, plan: Plan | None, launch: Launch | None = None) -> None:
+        """From now on, the sizes that have no plan run in eager."""
+        message = str(error)
         if plan and plan.launches:
-            named = (each for each in plan.launches if each.program.name == error.kernel)
-            launch = next(named, plan.launches[0])
-            message = f"{described(launch)} could not be built: {message.rstrip()}"
+            named = (each for each in plan.launches if each.name == error.kernel)
+            launch = launch or next(named, plan.launches[0])
+            message = f"{launch.described} could not be built: {message.rstrip()}"
             if self._options.verify:
                 from accel_backend.tools.verify import reproducer_of_build
 
                 message += f"\nTo reproduce this, run {reproducer_of_build(plan, launch)}"
+        self._complain(message, str(error).partition("\n")[0], error)
+        self._has_failed = True
+
+    def _complain(self, message: str, cause: str, error: Exception) -> None:
+        """Raise under `strict`. Otherwise warn, once for each cause unless `verify` is on."""
         if self._options.strict:
             raise UnsupportedError(message) from error
         log.info("a graph runs in eager: %s", message)
@@ -119,10 +139,13 @@ class CompiledGraph:
             warnings.warn(f"accel is running this graph in eager: {message}", stacklevel=2)
             _warned.add(cause)  # afterwards: where warnings are errors, each one is raised
 
-
-def _is_fake(argument: Any) -> bool:
-    """A tensor with no memory. Dynamo gives such arguments graphs of their own."""
-    return hasattr(argument, "fake_device")
+    def _log(self, plan: Plan, planning: float, building: float) -> None:
+        if log.isEnabledFor(logging.INFO):
+            kind = "backward" if self._is_backward else "forward"
+            message = "%s graph planned in %.2f s and built in %.2f s\n%s"
+            log.info(message, kind, planning, building, Report([plan]))
+            for launch in plan.launches:
+                log.debug("source of %s:\n%s", launch.name, launch.source)
 
 
 def load_kernels(plan: Plan) -> dict[Launch, Launcher]:

@@ -1,8 +1,10 @@
 """What a graph's results really need: which nodes run in eager, and which tensors reach memory."""
 
-import torch
+import contextlib
+
 from torch.fx import Graph, Node
 
+from accel_backend.planning.graph import TensorType, is_size
 from accel_backend.planning.translate import Translation
 from accel_backend.torch_compat import aten, is_view, must_run_in_order, mutates
 from lowering.ir import Tensor
@@ -18,6 +20,8 @@ class Demand:
         self.sizes: dict[Node, Size] = {}  # the nodes that only work out a size
         self._translation = translation
         self._reached: set[Tensor] = set()
+        self._found_at_run_time = _found_at_run_time(graph)
+        self.assumed = {n: shapes for n in graph.nodes if (shapes := self._assumed_shapes(n))}
         needed = set(filter(self._has_effect, graph.nodes))
         eager = []
         for node in reversed(graph.nodes):
@@ -54,14 +58,30 @@ class Demand:
             return False
         if node in self._translation.lowered:  # which only the rules of pure operators allow
             return False
-        return node.op == "output" or must_run_in_order(node) or mutates(node)
+        return (
+            node in self.assumed or node.op == "output" or must_run_in_order(node) or mutates(node)
+        )
+
+    def _assumed_shapes(self, node: Node) -> dict[int | None, list[Size]]:
+        """The results whose shape depends on the data, and yet is known to tracing.
+
+        It knows from a run-time assertion, which it has then folded away as true.
+        """
+        operation, shapes = node.meta["operation"], {}
+        if operation.finds_sizes and node not in self._translation.lowered:
+            has_several = isinstance(operation.type, tuple)
+            for number, x in enumerate(operation.type) if has_several else [(None, operation.type)]:
+                if isinstance(x, TensorType) and x.shape:
+                    with contextlib.suppress(Refusal):
+                        shapes[number] = [*map(self._translation.symbols.size, x.shape)]
+        return shapes
 
     def _size(self, node: Node) -> Size | None:
         """Asking a tensor for its size must not force it into memory."""
-        example = node.meta.get("val")
-        if node.op != "call_function" or not isinstance(example, int | torch.SymInt):
+        example = node.meta["val"]
+        if node.op != "call_function" or not is_size(example) or isinstance(example, bool):
             return None
-        if isinstance(example, bool) or must_run_in_order(node):
+        if must_run_in_order(node) or node in self._found_at_run_time:
             return None
         try:
             return self._translation.symbols.size(example)
@@ -78,3 +98,18 @@ class Demand:
                 if tensor.body is None:
                     sources.append(self._translation.node_of[tensor.origin])
         return sources
+
+
+def _found_at_run_time(graph: Graph) -> set[Node]:
+    """The nodes whose size may depend on the data, whatever tracing says of it.
+
+    Once a run-time assertion equates such a size with another, tracing gives the other in its
+    place. The assertion must still see the real one.
+    """
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "call_function" and (
+            node.meta["operation"].finds_sizes or not found.isdisjoint(node.all_input_nodes)
+        ):
+            found.add(node)
+    return found

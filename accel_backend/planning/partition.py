@@ -79,13 +79,14 @@ class Partition:
     @property
     def refused_fusions(self) -> list[RefusedFusion]:
         """For each two kernels that stayed apart, the last reason given."""
-        apart = {
-            (self._group_of[source], self._group_of[reader]): RefusedFusion(
-                source.origin, reader.origin, reason
-            )
-            for source, reader, reason in self._refused.values()
-            if self._group_of[source] is not self._group_of[reader]
-        }
+        apart = {}
+        for source, reader, reason in self._refused.values():
+            producer, consumer = self._group_of[source], self._group_of[reader]
+            if producer is not consumer:
+                # Two steps of one operator would tell the user nothing.
+                origins = (unit.origin for unit in (reader, *consumer.members))
+                named = next((each for each in origins if each is not source.origin), reader.origin)
+                apart[producer, consumer] = RefusedFusion(source.origin, named, reason)
         return list(apart.values())
 
     def tried(self, group: Group, is_fusion: bool = False) -> tuple[Candidate, Verdict]:

@@ -1,138 +1,212 @@
-"""A graph's plan for one range of sizes: its launches and its eager operators, in order."""
+"""A graph's plan for one range of sizes, as plain data: its steps, their sources and its guards.
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+The host function, the report, saved scripts and stored plans are all made from it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from types import CodeType
+from typing import Any, TypeAlias
 
 import torch
-from torch.fx import Graph, Node
 
-from accel_backend.planning.duplicates import remove_duplicates
-from accel_backend.planning.liveness import Demand
-from accel_backend.planning.partition import Partition, RefusedFusion
-from accel_backend.planning.symbols import Symbols
-from accel_backend.planning.translate import Translation
-from accel_backend.planning.trials import Candidate, Trials
-from accel_backend.planning.units import Units
-from accel_backend.runtime import Runtime, Runtimes
-from accel_backend.torch_compat import is_view, op_name
-from lowering.ir import Buffer, Tensor
-from lowering.ir.verifier import verify
-from lowering.refusal import Refusal
-from lowering.sizes import product
-from lowering.targets.base import Program
+from accel_backend.planning.graph import Graph, Operation
 
+# Reasons for running in eager that are no fault.
 LIBRARY = "torch's library is faster"
-_LIBRARY_WORDS = ("attention", "convolution", "grouped_mm")
+EMPTY = "a tensor is empty"
+
+# A size: a number, or Python over the symbols of a `Domain`.
+Expression: TypeAlias = int | str
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The sizes that a plan serves. A call brings the graph's size arguments, `n0`, `n1`, ..."""
+
+    planned_at: tuple[int, ...] = ()
+    symbols: Mapping[str, str] = field(default_factory=dict)  # what kernels take, from those
+    guards: tuple[str, ...] = ()  # each must be non-negative for results to be right
+    bands: tuple[str, ...] = ()  # and each of these, for a fresh plan to be no faster
+
+    @property
+    def names(self) -> list[str]:
+        return [*(f"n{number}" for number in range(len(self.planned_at))), *self.symbols]
+
+    def bind(self, sizes: Sequence[int]) -> dict[str, int]:
+        """The value of each of `names`."""
+        given = {f"n{number}": size for number, size in enumerate(sizes)}
+        return given | {name: evaluate(size, given) for name, size in self.symbols.items()}
+
+    def admits(self, sizes: Sequence[int]) -> bool:
+        return self._hold(self.guards, sizes)
+
+    def suits(self, sizes: Sequence[int]) -> bool:
+        return self._hold((*self.guards, *self.bands), sizes)
+
+    def distance(self, sizes: Sequence[int]) -> float:
+        pairs = zip(self.planned_at, sizes, strict=True)
+        return sum(abs(math.log((1 + abs(a)) / (1 + abs(b)))) for a, b in pairs)
+
+    def _hold(self, conditions: Sequence[str], sizes: Sequence[int]) -> bool:
+        try:
+            values = self.bind(sizes)
+            return all(evaluate(condition, values) >= 0 for condition in conditions)
+        except ArithmeticError:
+            return False
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A tensor that a kernel reads or writes."""
+
+    name: str  # an operation's if it is that very result, and otherwise a number
+    dtype: torch.dtype
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+    holds: str | None = None  # the operation whose values it has. A partial result has none.
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Of a sort whose users need one end, only that end is computed."""
+
+    dim: int
+    length: Expression
+    is_front: bool
+    is_padded: tuple[bool, ...]  # for each result, whether zeros bring it to its full size
+
+
+@dataclass(frozen=True)
+class Call:
+    """Runs an operation of the graph in eager. Views and arithmetic on sizes have no reason."""
+
+    name: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Gives an operation that only works out a size its value."""
+
+    name: str
+    size: Expression
+
+
+@dataclass(frozen=True)
+class Assert:
+    """Raises unless a result whose shape depends on the data has the one that tracing assumed."""
+
+    name: str
+    result: int | None  # if the operation has several
+    shape: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Makes a variable of an input or a result of eager, if that is as tracing predicted."""
+
+    variable: Variable
+    device: torch.device
+    is_written: bool = False  # by a launch, so a copy with other strides would not do
+
+
+@dataclass(frozen=True)
+class Source:
+    """An operator of the user's program."""
+
+    op: str
+    location: str
+    code: str
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    program: Program
-    runtime: Runtime
+    """Its launcher takes `inputs` and `symbols`, and returns `outputs`.
+
+    An output that is also an input is written in place.
+    """
+
+    name: str
+    target: str
     device: torch.device
+    source: str
+    kind: str  # of schedule
+    inputs: tuple[Variable, ...]
+    symbols: tuple[str, ...]
+    outputs: tuple[Variable, ...]
+    origins: tuple[Source, ...]
+    # The compiler's own forms, to build and inspect it with. They are never stored.
+    program: Any = field(default=None, repr=False, metadata={"stored": False})
+    runtime: Any = field(default=None, repr=False, metadata={"stored": False})
+
+    @property
+    def ops(self) -> list[str]:
+        return list(dict.fromkeys(origin.op for origin in self.origins))
+
+    @property
+    def location(self) -> str:
+        """The lines of the user's program that it comes from."""
+        by_file = defaultdict(set)
+        for origin in self.origins:
+            if origin.location:
+                file, _, line = origin.location.rpartition(":")
+                by_file[file].add(line)
+        return "; ".join(f"{file}:{', '.join(sorted(by_file[file], key=int))}" for file in by_file)
+
+    @property
+    def described(self) -> str:
+        name = f"the {self.target} kernel {self.name}"
+        return f"{name} (from {self.location})" if self.location else name
+
+
+Step: TypeAlias = Call | Assign | Assert | Check | Launch
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """Two operators that stayed apart."""
+
+    producer: Source
+    consumer: Source
+    reason: str
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    steps: list[Node | Launch]
-    symbols: Symbols
-    demand: Demand
-    lowered: dict[Node, Any]  # a Tensor for each result of the nodes that became IR
-    sources: dict[Buffer, Node]  # the inputs and the eager results that kernels read
-    refusals: dict[Node, str]
-    refused_fusions: list[RefusedFusion]
+    graph: Graph = field(repr=False, metadata={"stored": False})  # its plans share it
+    steps: tuple[Step, ...]  # the last is the call of the graph's output
+    domain: Domain = Domain()
+    lowered: tuple[str, ...] = ()  # the operations that kernels can compute
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
+    refused_fusions: tuple[Unfused, ...] = ()
+    intermediate_bytes: int = 0  # written to memory and not returned, at the planned sizes
+    notes: tuple[str, ...] = ()  # where kernels do not run on the hardware they were made for
 
-    @property
+    @staticmethod
+    def in_eager(graph: Graph) -> "Plan":
+        return Plan(graph, tuple(Call(each.name) for each in graph if each.kind != "input"))
+
+    @cached_property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    def eager_operators(self) -> Iterator[tuple[Node, str]]:
+    def eager_operators(self) -> Iterator[tuple[Operation, str]]:
         """The operators that eager computes, each with the reason, which may be `LIBRARY`."""
-        for node in self.demand.eager:
-            if node in self.refusals and hasattr(node.target, "namespace") and not is_view(node):
-                is_library = any(word in op_name(node) for word in _LIBRARY_WORDS)
-                yield node, LIBRARY if is_library else self.refusals[node]
-
-    def intermediate_bytes(self) -> int:
-        """What kernels and eager operators write to memory, less the graph's results."""
-        results = self.demand.results()
-        kept = {tensor.buffer for node, tensor in self.demand.roots.items() if node in results}
-        written = (buffer for launch in self.launches for buffer in launch.program.kernel.outputs)
-        sizes = [product(b.shape) * b.dtype.itemsize for b in written if b not in kept]
-        for node in (self.refusals.keys() & self.demand.eager) - results:
-            example = node.meta["val"]
-            if isinstance(example, torch.Tensor) and not is_view(node):
-                with contextlib.suppress(Refusal):  # the size depends on the data
-                    sizes.append(self.symbols.size(example.numel()) * example.itemsize)
-        sizes += [each.program.schedule.scratch_bytes(self.symbols.sizes) for each in self.launches]
-        return sum(map(self.symbols.sizes.hint, sizes))
+        calls = (step for step in self.steps if isinstance(step, Call) and step.reason)
+        return ((self.graph[call.name], call.reason) for call in calls)
 
 
-def make_plan(graph: Graph, symbols: Symbols, runtimes: Runtimes) -> Plan:
-    """Plan, and plan again without whatever a target turns out to refuse or to leave to torch."""
-    remove_duplicates(graph)
-    withheld: dict[Node, str] = {}
-    trials = Trials()
-    while True:
-        translation = Translation(graph, symbols, lambda device: runtimes[device].target, withheld)
-        demand = Demand(graph, translation)
-        units, partition = _partition(translation, demand, trials)
-        newly_withheld = dict(_to_withhold(partition, translation))
-        newly_withheld = newly_withheld or dict(_refused_after_all(partition, translation))
-        if not newly_withheld:
-            break
-        withheld |= newly_withheld
-    steps: list[Node | Launch] = []
-    for step in partition.steps:
-        if isinstance(step, Node):
-            steps.append(step)
-        else:
-            steps += _launches(partition.tried(step)[0], translation, runtimes)
-    sources = {t.buffer: translation.node_of[t.origin] for t in units.order if t.body is None}
-    lowered, refusals = translation.lowered, translation.refusals
-    return Plan(steps, symbols, demand, lowered, sources, refusals, partition.refused_fusions)
+def evaluate(size: Expression, values: Mapping[str, int]) -> int:
+    return size if isinstance(size, int) else int(eval(_compiled(size), _MODULES, values))
 
 
-def _partition(translation: Translation, demand: Demand, trials: Trials) -> tuple[Units, Partition]:
-    """A unit that its target refuses gets another chance, with plain operands from memory."""
-    forced: set[Tensor] = set()
-    while True:
-        units = Units(demand.roots.values(), forced, translation.symbols.sizes)
-        partition = Partition(translation, demand, units, trials)
-        refused = (group for group in partition.groups if partition.tried(group)[1].refusal)
-        operands = {r.tensor for group in refused for unit in group.members for r in unit.reads}
-        operands = {tensor for tensor in operands if tensor.reads and tensor not in units}
-        if not operands:
-            return units, partition
-        forced |= operands
+_MODULES = {"math": math, "torch": torch}
 
 
-def _to_withhold(partition: Partition, translation: Translation) -> Iterator[tuple[Node, str]]:
-    for group in partition.groups:
-        _, verdict = partition.tried(group)
-        if verdict.refusal:
-            yield translation.node_of[group.members[0].origin], verdict.refusal
-        elif verdict.prefers_library:
-            yield translation.node_of[group.products[0].origin], LIBRARY
-
-
-def _refused_after_all(
-    partition: Partition, translation: Translation
-) -> Iterator[tuple[Node, str]]:
-    """A verdict may come from a like group, whose axes a target saw in another order."""
-    for group in partition.groups:
-        try:
-            assert partition.tried(group)[0].schedules
-        except Refusal as refusal:
-            yield translation.node_of[group.members[0].origin], str(refusal)
-
-
-def _launches(
-    candidate: Candidate, translation: Translation, runtimes: Runtimes
-) -> Iterator[Launch]:
-    device = translation.device_of(candidate.outputs[0].origin)
-    for schedule in candidate.schedules:
-        verify(schedule.kernel)
-        yield Launch(candidate.target.program(schedule), runtimes[device], device)
+@lru_cache(maxsize=4096)
+def _compiled(size: str) -> CodeType:
+    return compile(size, "<size>", "eval")

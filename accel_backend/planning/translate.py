@@ -9,8 +9,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from accel_backend.planning.graph import TensorType, TracedSize, is_size
+from accel_backend.planning.plan import EMPTY
 from accel_backend.planning.symbols import Symbols
-from accel_backend.torch_compat import changes_layout, is_view, mutates, op_name, user_line
+from accel_backend.torch_compat import aten, changes_layout, is_view, mutates, operator_name
 from lowering.ir import Axis, Origin, Read, Tensor
 from lowering.ir.dtypes import NAMES
 from lowering.patterns import PATTERNS, Match
@@ -38,7 +40,8 @@ class Translation:
         self.target_for = target_for
         self.node_of: dict[Origin, Node] = {}
         if writer := next(filter(changes_layout, graph.nodes), None):
-            withheld = dict.fromkeys(graph.nodes, f"{op_name(writer)} may change a layout in place")
+            reason = f"{operator_name(writer.target)} may change a layout in place"
+            withheld = dict.fromkeys(graph.nodes, reason)
         # A pattern would not see a write between the operators that it joins.
         rest = dropwhile(lambda node: not mutates(node), graph.nodes)
         self._uses_patterns = all(mutates(node) or node.op == "output" for node in rest)
@@ -50,6 +53,7 @@ class Translation:
     def _translate(self, graph: Graph, withheld: Mapping[Node, str]) -> None:
         self.lowered: dict[Node, Any] = {}  # a Tensor, or a tuple with None for unused results
         self.refusals: dict[Node, str] = {}
+        self.cuts: dict[Node, Any] = {}  # as patterns declare them
         self.epoch: dict[Node, int] = {}
         self._now = 0
         self._in_memory: dict[Node, Tensor] = {}
@@ -71,8 +75,9 @@ class Translation:
         tensor = self.lowered.get(node)
         if not isinstance(tensor, Tensor):
             return False
-        full, hint = self.symbols.size(node.meta["val"].numel()), self.symbols.sizes.hint
-        return hint(tensor.numel) != hint(full)
+        return self.symbols.sizes.value(tensor.numel) != self.symbols.value(
+            node.meta["val"].numel()
+        )
 
     def is_stored_by_kernel(self, node: Node) -> bool:
         """Whether a kernel writes the node's result when memory must hold it, or eager does."""
@@ -89,7 +94,7 @@ class Translation:
             self.epoch[node] = self.epoch[results]
             return self.lowered[results][number]
         if not rule_for(node.target) and node.target not in PATTERNS:
-            raise Refusal("it has no rule")
+            raise Refusal(NO_RULE)
         examples = _examples(node)
         device = examples[0].device
         if any(x.device != device for arg in node.all_input_nodes for x in _examples(arg)):
@@ -112,25 +117,35 @@ class Translation:
         def lowered(argument: Any) -> Any:
             return map_arg(argument, lambda source: self._argument(source, b, target))
 
-        args, kwargs = lowered(node.args), lowered(node.kwargs)
+        args, kwargs = lowered(self._without_empty_pieces(node)), lowered(node.kwargs)
+        match = Match(node, lowered, lambda *cut: self.cuts.update({node: cut}))
+        reason = "only other forms of it have a rule"
         for pattern in PATTERNS.get(node.target, ()) if self._uses_patterns else ():
             try:
-                if (results := pattern(b, Match(node, lowered), *args, **kwargs)) is not None:
+                if (results := pattern(b, match, *args, **kwargs)) is not None:
                     return results
-            except Refusal:
-                continue
+            except Refusal as refusal:
+                reason = str(refusal)
+                self.cuts.pop(node, None)
         if not (rule := rule_for(node.target)):
-            raise Refusal("it has no rule")
+            raise Refusal(reason)
         return rule(b, *args, **kwargs)
 
+    def _without_empty_pieces(self, node: Node) -> Any:
+        """The arguments. A cache often starts as an empty tensor, to which `cat` appends."""
+        if node.target is not aten.cat.default:
+            return node.args
+        pieces: Any = node.args[0]
+        return [each for each in pieces if each.meta["val"].numel() != 0], *node.args[1:]
+
     def _as_eager_gives(
-        self, x: Operand, example: torch.Tensor, b: Builder, target: Target
+        self, x: Operand, example: TensorType, b: Builder, target: Target
     ) -> Tensor:
         if b.origin.is_view:
             return x.tensor
         layout = self._layout(example, target)
         x = b.cast(x, layout.dtype)
-        if not self._is_dense(layout) or self._size(example.storage_offset(), target) != 0:
+        if not self._is_dense(layout) or self._size(example.offset, target) != 0:
             node = self.node_of[b.origin]
             if len(_examples(node)) > 1:
                 raise Refusal(NOT_DENSE)
@@ -142,11 +157,12 @@ class Translation:
         return x.tensor
 
     def _argument(self, node: Node, b: Builder, target: Target) -> Any:
-        example = node.meta.get("val")
-        if isinstance(example, int | torch.SymInt):
+        example = node.meta["val"]
+        if is_size(example):
             return self._size(example, target)
-        if not isinstance(example, torch.Tensor):
-            raise Refusal(f"an argument of type {type(example).__name__} is only known at run time")
+        if not isinstance(example, TensorType):
+            kind = getattr(example, "name", "tuple")
+            raise Refusal(f"an argument of type {kind} is only known at run time")
         if node in self.lowered and self.epoch[node] == self._now:
             return Operand(b, self.lowered[node])
         if node not in self._in_memory:
@@ -159,37 +175,35 @@ class Translation:
         return Operand(b, tensor)
 
     def _origin(self, node: Node) -> Origin:
-        origin = Origin(op_name(node), *user_line(node), is_view(node))
+        operation = node.meta["operation"]
+        origin = Origin(operation.op, operation.location, operation.code, is_view(node))
         self.node_of[origin] = node
         return origin
 
-    def _size(self, size: int | torch.SymInt, target: Target) -> Size:
+    def _size(self, size: TracedSize, target: Target) -> Size:
         converted = self.symbols.size(size)
         return self.symbols.sizes.fix(converted) if target.static_shapes else converted
 
-    def _layout(self, x: torch.Tensor, target: Target) -> Layout:
-        if x.dtype not in NAMES or x.layout != torch.strided or x.is_neg() or x.is_nested:
+    def _layout(self, x: TensorType, target: Target) -> Layout:
+        if x.dtype not in NAMES or not x.is_plain:
             raise Refusal(f"{x.dtype} in this layout is not supported")
         shape = tuple(self._size(size, target) for size in x.shape)
         if not all(self.symbols.sizes.at_most(1, size) for size in shape):
             raise Refusal(EMPTY)
-        return Layout(x.dtype, shape, tuple(self._size(stride, target) for stride in x.stride()))
+        return Layout(x.dtype, shape, tuple(self._size(stride, target) for stride in x.strides))
 
     def _is_dense(self, layout: Layout) -> bool:
-        hint, filled = self.symbols.sizes.hint, 1
-        for stride, size in sorted(zip(map(hint, layout.strides), map(hint, layout.shape))):
+        value, filled = self.symbols.sizes.value, 1
+        for stride, size in sorted(zip(map(value, layout.strides), map(value, layout.shape))):
             if size != 1 and stride != filled:
                 return False
             filled *= size
         return True
 
 
-EMPTY = "a tensor is empty"
+NO_RULE = "it has no rule"
 NOT_DENSE = "its result does not fill a block of memory"
 
 
-def _examples(node: Node) -> list[torch.Tensor]:
-    """The fake tensors that stand for the node's results."""
-    example = node.meta.get("val")
-    results = example if isinstance(example, list | tuple) else [example]
-    return [result for result in results if isinstance(result, torch.Tensor)]
+def _examples(node: Node) -> list[TensorType]:
+    return node.meta["operation"].tensors

@@ -6,12 +6,13 @@ from functools import cached_property
 
 from lowering.ir import Kernel, Tensor
 from lowering.ir.signatures import Signatures
+from lowering.ir.verifier import verify
 from lowering.passes.legality import check_fusion
 from lowering.pipeline import build_kernel
 from lowering.refusal import Refusal
 from lowering.schedules import Schedule
 from lowering.sizes import Sizes
-from lowering.targets.base import Target
+from lowering.targets.base import Program, Target
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ class Candidate:
     sizes: Sizes
 
     @cached_property
+    def tensors(self) -> list[Tensor]:
+        """All that it computes or loads, in an order that like candidates share."""
+        order, seen = list(self.outputs), set(self.outputs)
+        for tensor in order:  # which grows as sources are found
+            for read in () if self.is_loaded(tensor) else tensor.reads:
+                if read.tensor not in seen:
+                    seen.add(read.tensor)
+                    order.append(read.tensor)
+        return order
+
+    @cached_property
     def kernel(self) -> Kernel:
         return build_kernel(self.outputs, self.is_loaded, self.sizes)
 
@@ -37,11 +49,25 @@ class Candidate:
     def schedules(self) -> list[Schedule]:
         return self.target.schedule(self.kernel, self.sizes)
 
+    @cached_property
+    def programs(self) -> list[Program]:
+        for schedule in self.schedules:
+            verify(schedule.kernel)
+        return [self.target.program(schedule) for schedule in self.schedules]
+
 
 class Trials:
     def __init__(self) -> None:
         self._signatures = Signatures()
         self._verdicts: dict[Hashable, Verdict] = {}
+        self._models: dict[Hashable, Candidate] = {}
+
+    def model_for(self, candidate: Candidate) -> Candidate:
+        """The first candidate that computes the same and comes from the same lines."""
+        signature = self._signatures.of_group(candidate.outputs, candidate.is_loaded)
+        computed = (t for t in candidate.tensors if t.reads and not candidate.is_loaded(t))
+        lines = tuple((t.origin.op, t.origin.location) for t in (*candidate.outputs, *computed))
+        return self._models.setdefault((candidate.target, signature, lines), candidate)
 
     def verdict(self, candidate: Candidate, is_fusion: bool) -> Verdict:
         signature = self._signatures.of_group(candidate.outputs, candidate.is_loaded)

@@ -1,108 +1,223 @@
-"""Turns a plan into one straight-line Python function, which FX prints and frees tensors in."""
+"""Turns a plan into one straight-line Python function, which frees tensors as it goes."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
 
-from accel_backend.planning.plan import Launch, Plan
+from accel_backend.errors import BuildError
+from accel_backend.planning.graph import Operation, Ref
+from accel_backend.planning.plan import Assert, Assign, Call, Check, Expression, Launch, Plan, Step
+from accel_backend.planning.references import References
 from accel_backend.runtime import Launcher
+from accel_backend.runtime.checks import NotAsTraced, as_traced, assert_shape
+from accel_backend.runtime.eager import eager_function, ordered_topk
 from accel_backend.torch_compat import aten
-from lowering.ir import Buffer
-from lowering.sizes import Size, as_python
+
+# Takes the list of arguments, which it empties, and then the values of the domain's names.
+Function = Callable[..., Sequence[Any]]
+# Is given each launch or call with its function, and returns what to run instead.
+Wrapper = Callable[[Launch | Call, Callable[..., Any]], Callable[..., Any]]
+# Is told of a step that cannot be done as planned, and may raise.
+Listener = Callable[[Launch | Check, Exception], None]
 
 
-def host_function(
-    module: GraphModule, plan: Plan, launchers: Mapping[Launch, Launcher], trusts_inputs: bool
-) -> Callable[..., Sequence[Any]]:
-    """A function of the list of arguments, which it empties, and then the plan's symbols."""
-    host = _Host(plan, trusts_inputs)
-    for step in sorted(plan.steps, key=lambda step: getattr(step, "op", None) == "output"):
+def _raise(step: Launch | Check, error: Exception) -> None:
+    raise error
+
+
+class Host:
+    """If a kernel is rejected or cannot take its input, the rest of that call runs in eager.
+
+    It goes on from the step that failed, so no effect is repeated or lost. For that, what a
+    launch's reference needs is kept as long as what the launch needs.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        launchers: Mapping[Launch, Launcher],
+        trusts_inputs: bool,
+        on_failure: Listener = _raise,
+    ) -> None:
+        self._plan = plan
+        self._launchers = launchers
+        self._trusts_inputs = trusts_inputs  # Dynamo guards those of a forward graph
+        self._on_failure = on_failure
+        self._references = References(plan)
+        self._rest_in_eager = lru_cache(maxsize=16)(self._rest)
+
+    def function(self, wrapper: Wrapper | None = None) -> Function:
+        code = _Code(resume=self._resume, Failure=(BuildError, NotAsTraced), as_traced=as_traced)
+        inputs = [each.name for each in self._plan.graph.inputs]
+        body = []
+        for place, step in enumerate(self._plan.steps):
+            if isinstance(step, Launch):
+                launcher = self._launchers[step]
+                launcher = code.constant(wrapper(step, launcher) if wrapper else launcher)
+                given = [*_variables(each.name for each in step.inputs), *step.symbols]
+                results = _variables(each.name for each in step.outputs)
+                body += [f"step = {place}", f"{_tuple(results)} = {launcher}({', '.join(given)})"]
+            elif isinstance(step, Check) and not self._is_trusted(step):
+                body += [f"step = {place}", _check(step, code)]
+            else:
+                body.append(self._line(step, code, wrapper))
+            body += _freeing(self._last_uses[place])
+        used = {name for names in self._last_uses for name in names}
+        return code.function(
+            ["arguments", *self._plan.domain.names],
+            [
+                f"{_tuple(_variable(n) if n in used else '_' for n in inputs)} = arguments",
+                "_ = arguments.clear()",
+                "try:",
+                *(f"    {line}" for line in body),
+                "except Failure as error:",
+                "    failure = error.with_traceback(None)",
+                "return resume(step, failure, locals())",
+            ],
+        )
+
+    def _is_trusted(self, check: Check) -> bool:
+        return self._trusts_inputs and self._plan.graph[str(check.variable.holds)].kind == "input"
+
+    def _line(
+        self, step: Call | Assign | Assert | Check, code: "_Code", wrapper: Wrapper | None
+    ) -> str:
+        if isinstance(step, Assign):
+            return f"{_variable(step.name)} = {step.size}"
+        if isinstance(step, Check):
+            return f"{_variable(step.variable.name)} = {_variable(str(step.variable.holds))}"
+        operation = self._plan.graph[step.name]
+        if isinstance(step, Assert):
+            x = _variable(step.name) + ("" if step.result is None else f"[{step.result}]")
+            given = f"{x}, {_tuple(step.shape)}, {code.constant(operation.described)}"
+            return f"{code.constant(assert_shape)}({given})"
+        if operation.kind == "output":
+            return f"return {code.literal(operation.args[0])}"
+        if operation.kind == "constant":
+            return f"{_variable(step.name)} = {code.constant(operation.args[0])}"
+        function = eager_function(operation.target)
+        return _call(operation, wrapper(step, function) if wrapper else function, code)
+
+    @cached_property
+    def _last_uses(self) -> list[list[str]]:
+        """For each step, the variables that no later one needs."""
+        later: set[str] = set()
+        last_uses = []
+        for step in reversed(self._plan.steps):
+            last_uses.append([name for name in self._touched_by(step) if name not in later])
+            later.update(last_uses[-1])
+        return last_uses[::-1]
+
+    def _touched_by(self, step: Step) -> Iterable[str]:
         if isinstance(step, Launch):
-            host.launch(step, launchers[step])
-        else:
-            host.run_in_eager(step)
-    return GraphModule(module, host.graph).forward
+            spare = self._references[step].inputs if step in self._references else ()
+            return dict.fromkeys(each.name for each in (*step.inputs, *step.outputs, *spare))
+        if isinstance(step, Check):
+            return step.variable.name, str(step.variable.holds)
+        sources = self._plan.graph[step.name].sources if isinstance(step, Call) else ()
+        return (step.name, *sources)
+
+    def _resume(self, place: int, error: Exception, live: dict[str, Any]) -> Sequence[Any]:
+        step = self._plan.steps[place]
+        assert isinstance(step, Launch | Check)
+        self._on_failure(step, error)
+        domain = self._plan.domain
+        names = tuple(name for name in live if name.startswith(_PREFIX) or name in domain.names)
+        sizes = tuple(live[name] for name in domain.names[: len(domain.planned_at)])
+        return self._rest_in_eager(place, sizes, names)(*map(live.__getitem__, names))
+
+    def _rest(self, start: int, sizes: Sequence[int], live: Sequence[str]) -> Function:
+        code, body = _Code(), []
+        for step, freed in zip(self._plan.steps[start:], self._last_uses[start:], strict=True):
+            if not isinstance(step, Launch):
+                body.append(self._line(step, code, None))
+            elif reference := self._references.get(step):
+                function = code.constant(defined_by(reference.source(sizes), _OrderedAten()))
+                given = ", ".join(_variables(each.name for each in reference.inputs))
+                results = _tuple(_variables(each.name for each in reference.outputs))
+                body.append(f"{results} = {function}({given})")
+            body += _freeing(freed)
+        return code.function(live, body)
 
 
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """Kernels rely on the strides that tracing predicted, and an operator may return others."""
-    if tensor.stride() == strides:
-        return tensor
-    dims = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
-    if all(size == 1 or real == wanted for size, real, wanted in dims):
-        return tensor
-    distinct = tensor[tuple(slice(None if wanted else 1) for _, _, wanted in dims)]
-    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct)
+def defined_by(reference: str, operators: Any = aten) -> Callable[..., Sequence[torch.Tensor]]:
+    names: dict[str, Any] = {"torch": torch, "aten": operators}
+    exec(reference, names)
+    return names["reference"]
 
 
-def ordered_topk(
-    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Sequence[torch.Tensor]:
-    """A topk that is left to eager keeps the order that kernels promise, which eager's does not."""
-    if x.ndim == 0 or x.dtype == torch.bool or x.is_complex() or not 0 < k <= x.shape[dim]:
-        return torch.topk(x, k, dim, largest, sorted)  # nothing to order, or eager's error
-    in_order = x.sort(dim=dim, descending=largest, stable=True)
-    return [
-        each.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format) for each in in_order
-    ]
+class _OrderedAten:
+    topk = SimpleNamespace(default=ordered_topk)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(aten, name)
 
 
-class _Host:
-    def __init__(self, plan: Plan, trusts_inputs: bool) -> None:
-        self.plan = plan
-        self.trusts_inputs = trusts_inputs  # Dynamo guards the strides of a forward graph's
-        self.graph = Graph()
-        arguments = self.graph.placeholder("arguments")
-        self.sizes = {symbol: self.graph.placeholder(symbol.name) for symbol in plan.symbols.all}
-        self.values: dict[Node, Any] = {}
-        self.buffers: dict[Buffer, Node] = {}
-        self.roots = {tensor.buffer: node for node, tensor in plan.demand.roots.items()}
-        placeholders = plan.demand.eager[-1].graph.find_nodes(op="placeholder")
-        used = set(plan.demand.eager)
-        for number, node in enumerate(placeholders):
-            if node in used:
-                self.values[node] = self._call(operator.getitem, arguments, number, name=node.name)
-        self.graph.call_method("clear", (arguments,))
+class _Code:
+    """Python in the making. Objects go in by name, so no text of the user's becomes code."""
 
-    def run_in_eager(self, node: Node) -> None:
-        if node in self.plan.demand.sizes:
-            self.values[node] = self._size(self.plan.demand.sizes[node])
-        elif node.op != "placeholder":
-            self.values[node] = self.graph.node_copy(node, self.values.__getitem__)
-            self.values[node].meta = {}
-            if node.target is aten.topk.default:
-                self.values[node].target = ordered_topk
+    def __init__(self, **names: Any) -> None:
+        self._names = names | {"__name__": __name__}
+        self._by_identity: dict[int, str] = {}
 
-    def launch(self, launch: Launch, launcher: Launcher) -> None:
-        kernel = launch.program.kernel
-        arguments = [*map(self._buffer, kernel.inputs), *map(self._size, kernel.symbols)]
-        results = self._call(launcher, *arguments, name=launch.program.name)
-        for number, buffer in enumerate(kernel.outputs):
-            self.buffers[buffer] = self._call(operator.getitem, results, number, name="buffer")
-            if buffer in self.roots:
-                self.values[self.roots[buffer]] = self.buffers[buffer]
+    def constant(self, value: Any) -> str:
+        name = self._by_identity.setdefault(id(value), f"c{len(self._by_identity)}")
+        self._names[name] = value
+        return name
 
-    def _buffer(self, buffer: Buffer) -> Node:
-        if buffer not in self.buffers:
-            source = self.plan.sources[buffer]
-            value = self.values[source]
-            if buffer.shape and not (source.op == "placeholder" and self.trusts_inputs):
-                value = self._call(with_strides, value, tuple(map(self._size, buffer.strides)))
-            self.buffers[buffer] = value
-        return self.buffers[buffer]
+    def literal(self, value: Any) -> str:
+        if isinstance(value, Ref):
+            return _variable(value.name)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.literal, value))}]"
+        if isinstance(value, tuple):
+            return _tuple(map(self.literal, value))
+        if isinstance(value, dict):
+            items = (f"{self.literal(key)}: {self.literal(each)}" for key, each in value.items())
+            return f"{{{', '.join(items)}}}"
+        if isinstance(value, slice):
+            return f"slice{self.literal((value.start, value.stop, value.step))}"
+        is_number = type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+        return repr(value) if is_number or value is None else self.constant(value)
 
-    def _size(self, size: Size) -> int | Node:
-        if isinstance(size, int):
-            return size
-        if size not in self.sizes:
-            used = sorted(size.free_symbols, key=str)
-            evaluate = eval(f"lambda {', '.join(map(str, used))}: {as_python(size)}")
-            evaluate.__name__ = "size"  # FX cannot print a call to a lambda
-            self.sizes[size] = self._call(evaluate, *map(self._size, used))
-        return self.sizes[size]
+    def function(self, parameters: Iterable[str], body: Iterable[str]) -> Function:
+        source = "\n    ".join([f"def host({', '.join(parameters)}):", *body])
+        exec(compile(source, "<accel host function>", "exec"), self._names)
+        return self._names.pop("host")
 
-    def _call(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> Node:
-        return self.graph.create_node("call_function", function, args, name=name)
+
+_PREFIX = "v_"
+
+
+def _variable(name: str) -> str:
+    return f"{_PREFIX}{name}"
+
+
+def _variables(names: Iterable[str]) -> Iterator[str]:
+    return map(_variable, names)
+
+
+def _tuple(items: Iterable[Expression]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+def _freeing(names: Sequence[str]) -> list[str]:
+    return [" = ".join([*_variables(names), "None"])] if names else []
+
+
+def _call(operation: Operation, function: Callable[..., Any], code: _Code) -> str:
+    given = [*map(code.literal, operation.args)]
+    if operation.kwargs:  # whose names may be Python's keywords, as `from` is
+        given.append(f"**{code.literal(operation.kwargs)}")
+    return f"{_variable(operation.name)} = {code.constant(function)}({', '.join(given)})"
+
+
+def _check(check: Check, code: _Code) -> str:
+    x = check.variable
+    predicted = (*map(code.constant, (x.dtype, check.device)), _tuple(x.shape), _tuple(x.strides))
+    given = ", ".join((_variable(str(x.holds)), *predicted, str(not check.is_written)))
+    return f"{_variable(x.name)} = as_traced({given})"

@@ -2,20 +2,16 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import networkx as nx
-import torch
-from torch.fx import Node
 
-from accel_backend.planning.plan import LIBRARY, Launch, Plan
+from accel_backend.planning.graph import Operation, TensorType
+from accel_backend.planning.plan import LIBRARY, Call, Check, Launch, Plan, Source, Variable
 from accel_backend.tools.drawing import BOX_HEIGHT, draw
-from accel_backend.tools.scripts import TEMPLATES
-from accel_backend.torch_compat import op_name, user_line
-from lowering.ir import Buffer, Origin
 from lowering.ir.dtypes import NAMES
+from lowering.templates import environment
 
 CHARACTER_WIDTH = 7.3  # pixels, in the page's 12-pixel monospace
 
@@ -35,7 +31,8 @@ class Box:
 
 def page(summary: Sequence[str], plans: Sequence[Plan], files: Mapping[Launch, str]) -> str:
     graphs = [_Boxes(plan, files).graph for plan in plans]
-    return TEMPLATES.get_template("report.html.jinja").render(
+    template = environment(__package__, autoescape=True).get_template("report.html.jinja")
+    return template.render(
         summary=summary,
         drawings=[draw(graph, {box: box.width for box in graph}) for graph in graphs],
         numbers={box: n for n, box in enumerate(box for graph in graphs for box in graph)},
@@ -48,69 +45,66 @@ class _Boxes:
 
     def __init__(self, plan: Plan, files: Mapping[Launch, str]) -> None:
         self.graph = nx.DiGraph()
-        self._plan = plan
         self._files = files
-        self._makers: dict[Hashable, list[Box]] = defaultdict(list)  # of each node and buffer
-        self._refused: dict[Origin, list[str]] = defaultdict(list)
+        self._makers: dict[str, list[Box]] = defaultdict(list)  # of each operation and variable
+        self._refused: dict[Source, list[str]] = defaultdict(list)
         for why in plan.refused_fusions:
             self._refused[why.producer].append(f"with {why.consumer.op}: {why.reason}")
-        reasons = dict(plan.eager_operators())
-        for step in sorted(plan.steps, key=lambda step: getattr(step, "op", None) == "output"):
-            if isinstance(step, Launch):
-                kernel = step.program.kernel
-                self._add(self._kernel(step), self._made(kernel.inputs), kernel.outputs)
-            elif step in reasons:
-                self._add(_eager(step, reasons[step]), self._made(step.all_input_nodes), [step])
-            elif step.op == "output":
-                for result in filter(_is_tensor, step.all_input_nodes):
-                    self._add(self._tensor("result", result), self._made([result]), [])
-            elif step.op in ("placeholder", "get_attr") and _is_tensor(step):
-                self._makers[step] = [self._tensor("input", step)]
-            elif _is_tensor(step) or isinstance(step.meta.get("val"), list | tuple):
-                self._makers[step] = self._made(step.all_input_nodes)
+        for given in plan.graph.inputs:
+            self._input(given)
+        for each in plan.steps:
+            if isinstance(each, Launch):
+                read, written = ([x.name for x in xs] for xs in (each.inputs, each.outputs))
+                self._add(self._kernel(each), read, written)
+            elif isinstance(each, Check):
+                self._makers[each.variable.name] = self._makers[str(each.variable.holds)]
+            elif isinstance(each, Call):
+                self._call(plan, plan.graph[each.name], each.reason)
 
-    def _add(self, box: Box, makers: Sequence[Box], made: Sequence[Node | Buffer]) -> None:
+    def _input(self, operation: Operation) -> None:
+        if isinstance(operation.type, TensorType):
+            self._makers[operation.name] = [Box("tensor", "input", _type(operation.type))]
+
+    def _call(self, plan: Plan, operation: Operation, reason: str) -> None:
+        if reason:
+            self._add(_eager(operation, reason), operation.sources, [operation.name])
+        elif operation.kind == "constant":
+            self._input(operation)
+        elif operation.kind == "output":
+            for name in operation.sources:
+                if isinstance(result := plan.graph[name].type, TensorType):
+                    self._add(Box("tensor", "result", _type(result)), [name], [])
+        elif operation.tensors:
+            self._makers[operation.name] = self._made(operation.sources)
+
+    def _add(self, box: Box, read: Sequence[str], written: Sequence[str]) -> None:
         self.graph.add_node(box)
-        self.graph.add_edges_from((maker, box) for maker in makers)
-        self._makers |= {each: [box] for each in made}
+        self.graph.add_edges_from((maker, box) for maker in self._made(read))
+        self._makers |= {name: [box] for name in written}
 
-    def _made(self, values: Sequence[Any]) -> list[Box]:
-        roots, sources = self._plan.demand.roots, self._plan.sources
-        held = (roots[each].buffer if each in roots else sources.get(each, each) for each in values)
-        return [box for each in held for box in self._makers[each]]
+    def _made(self, names: Sequence[str]) -> list[Box]:
+        return [box for name in names for box in self._makers[name]]
 
     def _kernel(self, launch: Launch) -> Box:
-        program, origins = launch.program, launch.program.kernel.origins
         facts = {
-            "operators": [", ".join(program.kernel.ops)],
-            "from": list(
-                _lines((each.location, each.code) for each in origins if not each.is_view)
-            ),
-            "writes": [", ".join(self._type(b.dtype, b.shape) for b in program.kernel.outputs)],
-            "not fused": [why for origin in origins for why in self._refused[origin]],
+            "operators": [", ".join(launch.ops)],
+            "from": _lines(launch.origins),
+            "writes": [", ".join(map(_type, launch.outputs))],
+            "not fused": [why for origin in launch.origins for why in self._refused[origin]],
             "file": [self._files[launch]],
         }
-        subtitle = f"{launch.runtime.target.name}, {program.schedule.kind}"
-        return Box("kernel", program.name, subtitle, facts, program.source)
-
-    def _tensor(self, role: str, node: Node) -> Box:
-        example = node.meta["val"]
-        return Box("tensor", role, self._type(example.dtype, example.shape))
-
-    def _type(self, dtype: torch.dtype, shape: Sequence[Any]) -> str:
-        return f"{NAMES.get(dtype, dtype)}[{', '.join(map(str, shape))}]"
+        return Box("kernel", launch.name, f"{launch.target}, {launch.kind}", facts, launch.source)
 
 
-def _eager(node: Node, reason: str) -> Box:
-    location, code = user_line(node)
-    facts = {"reason": [reason], "from": list(_lines(iter([(location, code)])))}
+def _eager(operation: Operation, reason: str) -> Box:
+    facts = {"reason": [reason], "from": _lines([operation])}
     kind = "library" if reason == LIBRARY else "fallback"
-    return Box(kind, op_name(node), os.path.basename(location) or kind, facts)
+    return Box(kind, operation.op, os.path.basename(operation.location) or kind, facts)
 
 
-def _lines(places: Iterator[tuple[str, str]]) -> Iterator[str]:
-    return (f"{location}  {code}" for location, code in dict.fromkeys(places) if location)
+def _type(x: TensorType | Variable) -> str:
+    return f"{NAMES.get(x.dtype, x.dtype)}[{', '.join(map(str, x.shape))}]"
 
 
-def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
+def _lines(places: Iterable[Source | Operation]) -> list[str]:
+    return [f"{each.location}  {each.code}" for each in places if each.location]

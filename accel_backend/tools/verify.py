@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,15 @@ import torch
 
 from accel_backend.errors import MismatchError
 from accel_backend.planning.plan import Launch, Plan
+from accel_backend.planning.references import Reference, References
 from accel_backend.runtime import Launcher
+from accel_backend.runtime.host import Function, defined_by
 from accel_backend.tools.comparison import first_difference
-from accel_backend.tools.reference import Boundaries, Reference
-from accel_backend.tools.report import described
 from accel_backend.tools.scripts import write_reproducer
-from lowering.sizes import Sizes
 
 log = logging.getLogger(__name__)
 
-Function = Callable[..., Sequence[Any]]
+_defined_by = lru_cache(maxsize=1024)(defined_by)
 
 
 class Verifier:
@@ -28,9 +27,9 @@ class Verifier:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._references = Boundaries(plan).references
+        self._references = References(plan)
         chains = (each for each in self._references.values() if len(each.launches) > 1)
-        self._needed_later = {buffer for chain in chains for buffer in chain.inputs}
+        self._needed_later = {variable for chain in chains for variable in chain.inputs}
         self._call = threading.local()
 
     def launchers(self, launchers: Mapping[Launch, Launcher]) -> dict[Launch, Launcher]:
@@ -38,7 +37,7 @@ class Verifier:
 
     def function(self, host: Function) -> Function:
         def call(arguments: list[Any], *symbols: int) -> Sequence[Any]:
-            self._call.sizes = Sizes(dict(zip(self._plan.symbols.all, symbols)))
+            self._call.sizes = symbols[: len(self._plan.domain.planned_at)]
             self._call.kept = {}
             try:
                 return host(arguments, *symbols)
@@ -48,16 +47,16 @@ class Verifier:
         return call
 
     def _checked(self, launch: Launch, launcher: Launcher) -> Launcher:
-        kernel, reference = launch.program.kernel, self._references.get(launch)
+        reference = self._references.get(launch)
 
         def verified(*arguments: Any) -> Sequence[torch.Tensor]:
-            given = dict(zip(kernel.inputs, arguments))
-            self._call.kept |= {buffer: given[buffer] for buffer in self._needed_later & {*given}}
+            given = dict(zip(launch.inputs, arguments))
+            self._call.kept |= {each: given[each] for each in self._needed_later & {*given}}
             results = launcher(*arguments)
             if reference:
-                tensors = self._call.kept | given | dict(zip(kernel.outputs, results))
-                inputs = [tensors[buffer] for buffer in reference.inputs]
-                self._compare(launch, reference, inputs, [tensors[b] for b in reference.outputs])
+                tensors = self._call.kept | given | dict(zip(launch.outputs, results))
+                inputs = [tensors[each] for each in reference.inputs]
+                self._compare(launch, reference, inputs, [tensors[x] for x in reference.outputs])
             return results
 
         return verified
@@ -74,18 +73,11 @@ class Verifier:
         if difference := first_difference(results, expected):
             script = write_reproducer(launch, reference, sizes, inputs)
             raise MismatchError(
-                f"{described(launch)} does not agree with eager: {difference}\n"
+                f"{launch.described} does not agree with eager: {difference}\n"
                 f"To reproduce this, run {script}"
             )
-        log.debug("%s agrees with eager", launch.program.name)
+        log.debug("%s agrees with eager", launch.name)
 
 
 def reproducer_of_build(plan: Plan, launch: Launch) -> Path:
-    return write_reproducer(launch, Boundaries(plan).covering(launch), plan.symbols.sizes)
-
-
-@lru_cache(maxsize=1024)
-def _defined_by(source: str) -> Callable[..., Sequence[torch.Tensor]]:
-    names: dict[str, Any] = {"torch": torch, "aten": torch.ops.aten}
-    exec(source, names)
-    return names["reference"]
+    return write_reproducer(launch, References(plan).covering(launch), plan.domain.planned_at)

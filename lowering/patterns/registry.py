@@ -17,6 +17,9 @@ RESHAPING = (aten.view.default, aten._unsafe_view.default)
 class Match:
     node: Node
     lowered: Callable[[Any], Any]  # another node's argument, as a rule would get it
+    # Declares that only one end of each result is made: its dimension and length, whether it is the
+    # front, and for each result whether zeros fill the rest.
+    cut_short: Callable[[int, Any, bool, tuple[bool, ...]], None]
 
     def users_of(self, result: int) -> list[Node]:
         picks = (user for user in self.node.users if user.target is operator.getitem)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from lowering.patterns.registry import Match, pattern
@@ -51,6 +50,7 @@ def end_of_sort(
         return None
     ends = best(b, x, k, dim, descending) if from_front else _back(b, match, x, k, dim, descending)
     exposed = [sum(map(_is_exposed, each)) for each in slices]
+    match.cut_short(dim, k, from_front, tuple(map(bool, exposed)))
     return [
         end and (_among_zeros(b, end, dim, from_front) if n else end)
         for end, n in zip(ends, exposed)
@@ -71,14 +71,8 @@ def _is_exposed(node: Node) -> bool:
     """Whether the caller gets a view of the node, and with it the memory that no slice uses."""
     if any(user.target in _READING_STORAGE for user in node.users):
         raise Refusal("the sort's memory is read past its slices")
-    views = [_is_exposed(user) for user in node.users if _storage(user) is _storage(node)]
+    views = [_is_exposed(user) for user in node.users if user.meta["is_view"]]
     return any(views) or any(user.op == "output" for user in node.users)
-
-
-def _storage(node: Node) -> Any:
-    example = node.meta.get("val") if node.op != "output" else None
-    first = example[0] if isinstance(example, list | tuple) and example else example
-    return first.untyped_storage() if isinstance(first, torch.Tensor) else None
 
 
 def _among_zeros(b: Builder, end: Operand, dim: int, is_front: bool) -> Operand:

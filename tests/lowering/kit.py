@@ -5,7 +5,8 @@ Expected text is kept inline by expecttest: run with `EXPECTTEST_ACCEPT=1` to re
 
 import torch
 
-from accel_backend.planning.symbols import SizeArguments, Symbols
+from accel_backend.planning.fx import from_fx, to_fx
+from accel_backend.planning.symbols import Symbols
 from accel_backend.planning.translate import Translation
 from lowering.ir.printer import format_kernel
 from lowering.passes.inline import inline
@@ -26,10 +27,9 @@ def _listed(fn):
 
 def results(fn, *shapes):
     """The IR tensors that the function returns."""
-    graph = capture(_listed(fn), _examples(shapes)).graph
-    translation = Translation(
-        graph, Symbols(SizeArguments(graph), ()), lambda _: InterpretedTarget(), {}
-    )
+    plain = from_fx(capture(_listed(fn), _examples(shapes)))
+    graph = to_fx(plain)
+    translation = Translation(graph, Symbols(plain, ()), lambda _: InterpretedTarget(), {})
     return [translation.lowered[node] for node in graph.output_node().args[0]]
 
 

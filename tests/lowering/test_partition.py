@@ -19,7 +19,7 @@ def kernels(plan):
 def test_a_product_fuses_through_a_mask_into_a_topk():
     plan = plan_of(lambda q, c: (q @ c.T).clamp(min=0).topk(3)[0].sum(1), (8, 16), (5000, 16))
     assert kernels(plan) == ["clamp mm sum topk"]
-    assert plan.intermediate_bytes() == 0
+    assert plan.intermediate_bytes == 0
 
 
 def test_eager_work_between_two_groups_keeps_them_apart():

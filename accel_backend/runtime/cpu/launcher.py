@@ -1,12 +1,10 @@
 """The Python that allocates a kernel's results and calls it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-
-import jinja2
 
 from lowering.sizes import Size, as_python
 from lowering.targets.base import Program
+from lowering.templates import environment
 
 
 def _sizes(sizes: Iterable[Size]) -> str:
@@ -19,12 +17,7 @@ def _text(text: str) -> str:
     return f'"""\\\n{escaped}"""'
 
 
-_templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-    trim_blocks=True,
-    keep_trailing_newline=True,
-    undefined=jinja2.StrictUndefined,
-)
+_templates = environment(__package__)
 _templates.filters |= {"sizes": _sizes, "text": _text}
 
 

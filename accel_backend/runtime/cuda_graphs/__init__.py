@@ -5,12 +5,10 @@ allocator hands a loop the same few addresses over and over, so no input is ever
 needs no care. Results are copied out, so a later call never overwrites them.
 """
 
-from typing import Any
-
 import torch
-from torch.fx import Node
 
-from accel_backend.planning.plan import Plan
+from accel_backend.planning.graph import Graph, Operation
+from accel_backend.planning.plan import Call, Plan
 from accel_backend.runtime.cuda_graphs.replayer import Function, Replayer
 
 FEWEST_STEPS = 3  # with fewer, copying the results costs as many launches as a replay saves
@@ -19,26 +17,27 @@ _WAITS_FOR_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sha
 
 def replayed(function: Function, plan: Plan) -> Function:
     """The plan's host function, replayed if it can be captured and has enough to gain."""
-    operators = [node for node, _ in plan.eager_operators()]
-    examples = [node.meta.get("val") for node in plan.demand.eager]
-    devices = {x.device for x in examples if isinstance(x, torch.Tensor)}
+    graph, operators = plan.graph, [operation for operation, _ in plan.eager_operators()]
+    calls = [graph[step.name] for step in plan.steps if isinstance(step, Call)]
+    read = (graph[name] for call in calls for name in call.sources)
+    devices = {x.device for operation in (*calls, *read) for x in operation.tensors}
     devices |= {launch.device for launch in plan.launches}
     steps = len(plan.launches) + len(operators)
     if (
         steps < FEWEST_STEPS
         or [device.type for device in devices] != ["cuda"]
-        or any(map(_may_synchronise, operators))
+        or any(_may_synchronise(operation, graph) for operation in operators)
     ):
         return function
     return Replayer(function, devices.pop(), steps)
 
 
-def _may_synchronise(node: Node) -> bool:
+def _may_synchronise(operation: Operation, graph: Graph) -> bool:
     """Nothing is known of a custom operator. Indexing waits only for the count of a mask."""
-    operator: Any = node.target
+    operator = operation.target
     if operator.namespace != "aten":
         return True
     if "index" in operator.name():
-        dtypes = (getattr(x.meta.get("val"), "dtype", None) for x in node.all_input_nodes)
+        dtypes = (x.dtype for name in operation.sources for x in graph[name].tensors)
         return any(dtype in (torch.bool, torch.uint8) for dtype in dtypes)
     return bool(_WAITS_FOR_DATA.intersection(operator.tags))

@@ -1,0 +1,53 @@
+"""A plan with its kernels loaded, ready to call."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from accel_backend.options import Options
+from accel_backend.planning.plan import Call, Launch, Plan
+from accel_backend.runtime import Launcher
+from accel_backend.runtime.cuda_graphs import replayed
+from accel_backend.runtime.host import Function, Host, Listener
+from accel_backend.torch_compat import profiled_as
+
+
+class Variant:
+    def __init__(
+        self,
+        plan: Plan,
+        launchers: Mapping[Launch, Launcher],
+        options: Options,
+        trusts_inputs: bool,
+        on_failure: Listener,
+    ) -> None:
+        self.plan = plan
+        self._host: Host | None = None
+        if options.verify:
+            from accel_backend.tools.verify import Verifier
+
+            verifier = Verifier(plan)
+            host = Host(plan, verifier.launchers(launchers), trusts_inputs, on_failure)
+            self.function = verifier.function(host.function())
+            return
+        host = Host(plan, launchers, trusts_inputs, on_failure)
+        direct = host.function()
+        self.function = replayed(direct, plan) if options.cuda_graphs else direct
+        if self.function is direct:  # the device itself names the kernels of a replay
+            self._host = host
+
+    @cached_property
+    def profiled(self) -> Function:
+        """The function for when `torch.profiler` is on, which names each kernel to it."""
+        return self._host.function(_named) if self._host else self.function
+
+
+def _named(step: Launch | Call, function: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(step, Call):  # torch names its own operators
+        return function
+
+    def launch(*args: Any) -> Any:
+        with profiled_as(step.name):
+            return function(*args)
+
+    return launch

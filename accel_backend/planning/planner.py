@@ -1,0 +1,99 @@
+"""Makes the plan of a graph for the sizes of one call."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch.fx import GraphModule, Node
+
+from accel_backend.planning.duplicates import remove_duplicates
+from accel_backend.planning.fx import from_fx, to_fx
+from accel_backend.planning.graph import Graph
+from accel_backend.planning.liveness import Demand
+from accel_backend.planning.partition import Partition, RefusedFusion
+from accel_backend.planning.plan import LIBRARY, Launch, Plan, Unfused
+from accel_backend.planning.steps import Steps, operation_of, source
+from accel_backend.planning.symbols import Symbols
+from accel_backend.planning.translate import Translation
+from accel_backend.planning.trials import Trials
+from accel_backend.planning.units import Units
+from accel_backend.runtime import Runtimes
+from lowering.ir import Tensor
+from lowering.refusal import Refusal
+
+
+def captured(module: GraphModule) -> Graph:
+    """A traced module as the planner takes it."""
+    remove_duplicates(module.graph)
+    return from_fx(module)
+
+
+def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
+    """Plan, and plan again without whatever a target turns out to refuse or to leave to torch."""
+    nodes, symbols, trials = to_fx(graph), Symbols(graph, sizes), Trials()
+    withheld: dict[Node, str] = {}
+    unfused: list[RefusedFusion] = []
+    while True:
+        translation = Translation(nodes, symbols, lambda device: runtimes[device].target, withheld)
+        demand = Demand(nodes, translation)
+        partition = _partition(translation, demand, trials)
+        newly_withheld = dict(_to_withhold(partition, translation))
+        newly_withheld = newly_withheld or dict(_refused_after_all(partition, translation, trials))
+        if not newly_withheld:
+            break
+        withheld |= newly_withheld
+        # The next round never sees these products, nor why their readers did not take them in.
+        refused = partition.refused_fusions
+        unfused += [r for r in refused if withheld.get(translation.node_of[r.producer]) == LIBRARY]
+    written = Steps(translation, demand, runtimes)
+    for step in sorted(partition.steps, key=lambda step: step is demand.eager[-1]):
+        if isinstance(step, Node):
+            written.run_in_eager(step)
+        else:
+            written.launch(partition.tried(step)[0], trials)
+    return Plan(
+        graph,
+        tuple(written.steps),
+        symbols.domain(),
+        tuple(operation_of(node).name for node in translation.lowered),
+        written.cuts(),
+        tuple(_plain([*unfused, *partition.refused_fusions])),
+        written.intermediate_bytes,
+        tuple(sorted({s.runtime.note for s in written.steps if isinstance(s, Launch)} - {""})),
+    )
+
+
+def _plain(refused: Iterable[RefusedFusion]) -> Iterator[Unfused]:
+    return (Unfused(source(why.producer), source(why.consumer), why.reason) for why in refused)
+
+
+def _partition(translation: Translation, demand: Demand, trials: Trials) -> Partition:
+    """A unit that its target refuses gets another chance, with plain operands from memory."""
+    forced: set[Tensor] = set()
+    while True:
+        units = Units(demand.roots.values(), forced, translation.symbols.sizes)
+        partition = Partition(translation, demand, units, trials)
+        refused = (group for group in partition.groups if partition.tried(group)[1].refusal)
+        operands = {r.tensor for group in refused for unit in group.members for r in unit.reads}
+        operands = {tensor for tensor in operands if tensor.reads and tensor not in units}
+        if not operands:
+            return partition
+        forced |= operands
+
+
+def _to_withhold(partition: Partition, translation: Translation) -> Iterator[tuple[Node, str]]:
+    for group in partition.groups:
+        _, verdict = partition.tried(group)
+        if verdict.refusal:
+            yield translation.node_of[group.members[0].origin], verdict.refusal
+        elif verdict.prefers_library:
+            yield translation.node_of[group.products[0].origin], LIBRARY
+
+
+def _refused_after_all(
+    partition: Partition, translation: Translation, trials: Trials
+) -> Iterator[tuple[Node, str]]:
+    """A verdict may come from a like group, whose axes a target saw in another order."""
+    for group in partition.groups:
+        try:
+            assert trials.model_for(partition.tried(group)[0]).schedules
+        except Refusal as refusal:
+            yield translation.node_of[group.members[0].origin], str(refusal)

@@ -1,0 +1,151 @@
+"""Writes down what the planner decided as the steps of a plan, free of FX nodes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+import torch
+from torch.fx import Node
+
+from accel_backend.planning.graph import Operation, TensorType
+from accel_backend.planning.liveness import Demand
+from accel_backend.planning.plan import (
+    LIBRARY,
+    Assert,
+    Assign,
+    Call,
+    Check,
+    Cut,
+    Expression,
+    Launch,
+    Source,
+    Step,
+    Variable,
+)
+from accel_backend.planning.translate import Translation
+from accel_backend.planning.trials import Candidate, Trials
+from accel_backend.runtime import Runtimes
+from accel_backend.torch_compat import is_library_operator, is_view
+from lowering.ir import Buffer, Origin, Tensor
+from lowering.sizes import Size, as_python, product
+
+
+class Steps:
+    """Takes the eager nodes and the kernels in the order in which they run."""
+
+    def __init__(self, translation: Translation, demand: Demand, runtimes: Runtimes) -> None:
+        self.steps: list[Step] = []
+        self.intermediate_bytes = 0
+        self._translation = translation
+        self._demand = demand
+        self._runtimes = runtimes
+        self._symbols = translation.symbols
+        self._results = demand.results()
+        self._numbers = map(str, count())
+        self._variables: dict[Buffer, Variable] = {}
+        self._made: dict[str, Variable] = {}  # by a launch
+        eager = set(demand.eager)
+        self._nodes = {
+            tensor: node
+            for node, tensor in translation.lowered.items()
+            if isinstance(tensor, Tensor) and node not in eager and not is_view(node)
+        } | {tensor: node for node, tensor in demand.roots.items()}
+
+    def run_in_eager(self, node: Node) -> None:
+        operation = operation_of(node)
+        if node in self._demand.sizes:
+            self.steps.append(Assign(operation.name, _expression(self._demand.sizes[node])))
+        elif operation.kind != "input":
+            self.steps.append(Call(operation.name, reason := self._reason(node)))
+            for result, shape in self._demand.assumed.get(node, {}).items():
+                self.steps.append(Assert(operation.name, result, tuple(map(_expression, shape))))
+            if reason and isinstance(x := operation.type, TensorType) and node not in self._results:
+                self.intermediate_bytes += (self._symbols.value(x.numel()) or 0) * x.dtype.itemsize
+
+    def launch(self, candidate: Candidate, trials: Trials) -> None:
+        """Groups that compute alike share their programs, whose buffers are the first group's."""
+        model = trials.model_for(candidate)
+        tensors = {m.buffer: own for m, own in zip(model.tensors, candidate.tensors, strict=True)}
+        device = self._translation.device_of(candidate.outputs[0].origin)
+        runtime, sizes = self._runtimes[device], self._symbols.sizes
+        partial: dict[Buffer, Variable] = {}
+        for program in model.programs:
+            kernel = program.kernel
+            inputs = tuple(partial.get(b) or self._input(tensors[b], device) for b in kernel.inputs)
+            partial |= {b: self._output(b, tensors.get(b)) for b in kernel.outputs}
+            outputs = tuple(partial[buffer] for buffer in kernel.outputs)
+            self.intermediate_bytes += sizes.value(program.schedule.scratch_bytes(sizes))
+            self.steps.append(
+                Launch(
+                    program.name,
+                    runtime.target.name,
+                    device,
+                    program.source,
+                    program.schedule.kind,
+                    inputs,
+                    tuple(map(str, kernel.symbols)),
+                    outputs,
+                    tuple(dict.fromkeys(sources(kernel.origins))),
+                    program,
+                    runtime,
+                )
+            )
+
+    def _reason(self, node: Node) -> str:
+        """Empty for what does no work, and so is not worth reporting."""
+        reason = self._translation.refusals.get(node, "")
+        if not reason or is_view(node) or not hasattr(node.target, "namespace"):
+            return ""
+        counts = (self._symbols.value(x.numel()) for x in operation_of(node).tensors)
+        if node.target.namespace == "aten" and all(count == 0 for count in counts):
+            return ""
+        return LIBRARY if is_library_operator(node.target) else reason
+
+    def _input(self, tensor: Tensor, device: torch.device) -> Variable:
+        if tensor.buffer not in self._variables:
+            holds = operation_of(self._translation.node_of[tensor.origin]).name
+            if not (variable := self._made.get(holds)):  # else a launch wrote it, an epoch ago
+                variable = _variable(next(self._numbers), tensor.buffer, holds)
+                self.steps.append(Check(variable, device))
+            self._variables[tensor.buffer] = variable
+        return self._variables[tensor.buffer]
+
+    def _output(self, buffer: Buffer, tensor: Tensor | None) -> Variable:
+        node = self._nodes.get(tensor) if tensor else None
+        if node not in self._results:
+            size = self._symbols.sizes.value(product(buffer.shape))
+            self.intermediate_bytes += size * buffer.dtype.itemsize
+        if node:
+            name = operation_of(node).name
+            variable = self._made[name] = _variable(name, buffer, name)
+        else:
+            variable = _variable(next(self._numbers), buffer)
+        if tensor:
+            self._variables[tensor.buffer] = variable
+        return variable
+
+    def cuts(self) -> dict[str, Cut]:
+        return {
+            operation_of(node).name: Cut(dim, _expression(length), is_front, is_padded)
+            for node, (dim, length, is_front, is_padded) in self._translation.cuts.items()
+        }
+
+
+def operation_of(node: Node) -> Operation:
+    return node.meta["operation"]
+
+
+def sources(origins: Sequence[Origin]) -> Iterator[Source]:
+    return (source(origin) for origin in origins if not origin.is_view)
+
+
+def source(origin: Origin) -> Source:
+    return Source(origin.op, origin.location, origin.code)
+
+
+def _variable(name: str, buffer: Buffer, holds: str | None = None) -> Variable:
+    shape, strides = (tuple(map(_expression, each)) for each in (buffer.shape, buffer.strides))
+    return Variable(name, buffer.dtype, shape, strides, holds)
+
+
+def _expression(size: Size) -> Expression:
+    return size if isinstance(size, int) else as_python(size)
