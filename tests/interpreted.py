@@ -4,9 +4,9 @@ from accel_backend.errors import IndexOutOfRange
 from accel_backend.runtime import Runtime
 from lowering.ir.interpreter import interpret
 from lowering.ir.printer import format_kernel
-from lowering.passes.legality import FusionLimits
-from lowering.passes.split import can_split, split
-from lowering.schedules import Schedule
+from lowering.schedule.legality import FusionLimits
+from lowering.schedule.split import can_split, split
+from lowering.schedule import Schedule
 from lowering.targets.base import Target
 
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from lowering.ir import Kernel, Tensor
 from lowering.ir.signatures import Signatures
 from lowering.ir.verifier import verify
-from lowering.passes.legality import check_fusion
 from lowering.pipeline import build_kernel
 from lowering.refusal import Refusal
-from lowering.schedules import Schedule
+from lowering.schedule import Schedule
+from lowering.schedule.legality import check_fusion
 from lowering.sizes import Sizes
 from lowering.targets.base import Program, Target
 
@@ -43,7 +43,7 @@ class Candidate:
 
     @cached_property
     def kernel(self) -> Kernel:
-        return build_kernel(self.outputs, self.is_loaded, self.sizes)
+        return build_kernel(self.outputs, self.is_loaded, self.sizes, self.target.grouped_products)
 
     @cached_property
     def schedules(self) -> list[Schedule]:
@@ -84,5 +84,5 @@ def _judge(candidate: Candidate, is_fusion: bool) -> Verdict:
     kernel, target, sizes = candidate.kernel, candidate.target, candidate.sizes
     if is_fusion:
         check_fusion(kernel, target.limits, sizes)
-    is_product = bool(candidate.schedules) and kernel.stages == [kernel.dot]
+    is_product = bool(candidate.schedules and kernel.dots) and kernel.stages == kernel.dots
     return Verdict(prefers_library=is_product and target.prefers_library(kernel, sizes))

@@ -1,4 +1,4 @@
-"""The one IR that rules make, passes rewrite and targets print."""
+"""The IR of kernels, which rules make, passes rewrite and schedules turn into loops."""
 
 from lowering.ir.index import Axes, Axis, Index, ordered, volume, without
 from lowering.ir.kernel import Kernel, stages_used
@@ -7,16 +7,22 @@ from lowering.ir.tensors import Origin, Read, Tensor
 from lowering.ir.values import (
     Broadcast,
     Buffer,
+    Carry,
     Cast,
+    Component,
     Const,
     Dot,
+    Fold,
     Gather,
     InRange,
     Iota,
     Load,
     Map,
+    Piece,
     Positions,
+    Previous,
     Reduce,
+    Result,
     Stage,
     Store,
     TopK,
@@ -25,8 +31,8 @@ from lowering.ir.values import (
 )
 
 __all__ = [
-    "MAX", "MIN", "OPS", "SUM", "Axes", "Axis", "Broadcast", "Buffer", "Cast", "Const", "Dot",
-    "Gather", "InRange", "Index", "Iota", "Kernel", "Load", "Map", "Origin", "Positions", "Read",
-    "Reduce", "Reducer", "Stage", "Store", "Tensor", "TopK", "Value", "ordered", "stages_used",
-    "volume", "walk", "without",
+    "MAX", "MIN", "OPS", "SUM", "Axes", "Axis", "Broadcast", "Buffer", "Carry", "Cast", "Component",
+    "Const", "Dot", "Fold", "Gather", "InRange", "Index", "Iota", "Kernel", "Load", "Map", "Origin",
+    "Piece", "Positions", "Previous", "Read", "Reduce", "Reducer", "Result", "Stage", "Store",
+    "Tensor", "TopK", "Value", "ordered", "stages_used", "volume", "walk", "without",
 ]  # fmt: skip

@@ -15,7 +15,6 @@ from lowering.sizes import Size, contiguous_strides, normal, product, symbol
 if TYPE_CHECKING:
     from lowering.ir.values import Value
 
-PART = "part"  # the name of the row axis that numbers the parts of a split
 _serials = itertools.count()
 _SERIAL = attrgetter("serial")
 
@@ -30,6 +29,12 @@ class Axis:
     # of the row axis that numbers the parts. `size` is then the longest.
     limit: Size | None = None
     serial: int = field(default_factory=_serials.__next__, repr=False)
+    is_part: bool = False  # it numbers the parts of a split, which differ in length
+
+    @staticmethod
+    def of_parts(count: Size) -> Axis:
+        """It comes before all others."""
+        return Axis(count, "part", serial=-1, is_part=True)
 
     @property
     def symbol(self) -> sympy.Symbol:
@@ -55,11 +60,6 @@ def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> Axes:
 
 def volume(axes: Iterable[Axis]) -> Size:
     return product(axis.size for axis in axes)
-
-
-def is_part(axis: Axis) -> bool:
-    """The parts of a split differ in length, so a program takes only one."""
-    return axis.name == PART
 
 
 class Index:

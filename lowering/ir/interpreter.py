@@ -10,7 +10,9 @@ from lowering.ir.kernel import Kernel
 from lowering.ir.ops import OPS
 from lowering.ir.values import (
     Broadcast,
+    Carry,
     Cast,
+    Component,
     Const,
     Dot,
     Gather,
@@ -18,11 +20,15 @@ from lowering.ir.values import (
     Iota,
     Load,
     Map,
+    Piece,
     Positions,
+    Previous,
     Reduce,
+    Stage,
     Store,
     TopK,
     Value,
+    walk,
 )
 from lowering.sizes import Sizes
 
@@ -32,7 +38,7 @@ def interpret(
     inputs: Sequence[torch.Tensor],
     symbols: Mapping[sympy.Symbol, int] | None = None,
 ) -> list[torch.Tensor]:
-    """The kernel's outputs, from CPU tensors for `kernel.inputs`."""
+    """The kernel's outputs, from CPU tensors for `kernel.inputs`. Its folds must be lowered."""
     run = _Run(kernel, inputs, Sizes(symbols))
     for value in kernel.values:
         run.results[value] = run.evaluate(value)
@@ -52,6 +58,13 @@ class _Run:
         self.axes = kernel.axes
         self.sizes = sizes
         self.memory = dict(zip(kernel.inputs, map(_memory, inputs), strict=True))
+        self.initial = {
+            previous: stage.initial[previous.number]
+            for stage in kernel.stages
+            if isinstance(stage, Carry)
+            for previous in walk(stage.updated, stop=lambda value: isinstance(value, Stage))
+            if isinstance(previous, Previous)
+        }
         self.results: dict[Value, torch.Tensor] = {}
         self.positions: dict[TopK, torch.Tensor] = {}
 
@@ -71,7 +84,7 @@ class _Run:
             case Broadcast(source):
                 return results[source].expand(self.shape(value.axes))
             case InRange(source, size):
-                valid = (results[source] >= 0) & (results[source] < self.sizes.hint(size))
+                valid = (results[source] >= 0) & (results[source] < self.sizes.value(size))
                 if (~valid & self.inside(value.axes)).any():
                     raise IndexError("index out of range")
                 return results[source] * valid
@@ -86,11 +99,17 @@ class _Run:
                 return self.positions[topk]
             case Dot():
                 return self.dot(value)
+            case Piece(source) | Carry(_, (source, *_)):  # the whole row is one tile here
+                return results[source]
+            case Previous():
+                return torch.full(self.shape(value.axes), self.initial[value], dtype=value.dtype)
+            case Component(Carry(_, updated), number):
+                return results[updated[number]]
             case Gather(source, over, index):
                 row = self.flatten(self.whole(source, over), over)
                 return torch.take_along_dim(row, self.index(index)[..., None], -1)[..., 0]
             case Store(buffer, index, stored):
-                layout = ([*map(self.sizes.hint, part)] for part in (buffer.shape, buffer.strides))
+                layout = ([*map(self.sizes.value, part)] for part in (buffer.shape, buffer.strides))
                 output = torch.empty_strided(*layout, dtype=buffer.dtype)
                 _memory(output)[self.index(index)] = self.whole(stored, value.axes)
                 return output
@@ -103,7 +122,7 @@ class _Run:
         later = self.flatten(~self.inside(topk.over).expand(values.shape), topk.over) * 2
         later = later + (row.isnan() != topk.nan_first)
         order = order.gather(-1, later.gather(-1, order).argsort(dim=-1, stable=True))
-        order = order[..., : self.sizes.hint(topk.k)]
+        order = order[..., : self.sizes.value(topk.k)]
         self.positions[topk] = order.transpose(-1, self.dims([topk.rank])[0] if topk.rank else -1)[
             ..., 0
         ]
@@ -112,8 +131,11 @@ class _Run:
     def dot(self, dot: Dot) -> torch.Tensor:
         left, right = (
             self.whole(x, dot.over).to(dot.dtype).masked_fill(~self.inside(dot.over), 0)
-            for x in dot.operands
+            for x in dot.factors
         )
+        if dot.groups and dot.choice:
+            (dim,) = self.dims([dot.groups])
+            right = torch.take_along_dim(right, self.results[dot.choice], dim)
         every, kept = self.dims(self.axes), self.dims(without(self.axes, dot.over))
         return torch.einsum(left, every, right, every, kept).reshape(self.shape(dot.axes))
 
@@ -121,7 +143,7 @@ class _Run:
         return [self.axes.index(axis) for axis in axes]
 
     def shape(self, axes: Axes) -> list[int]:
-        return [self.sizes.hint(axis.size) if axis in axes else 1 for axis in self.axes]
+        return [self.sizes.value(axis.size) if axis in axes else 1 for axis in self.axes]
 
     def whole(self, value: Value, axes: Axes) -> torch.Tensor:
         return self.results[value].expand(self.shape((*value.axes, *axes)))
@@ -132,13 +154,13 @@ class _Run:
         return x.permute(self.dims((*without(self.axes, over), *over))).reshape(*kept, -1)
 
     def count(self, axis: Axis) -> torch.Tensor:
-        return torch.arange(self.sizes.hint(axis.size)).view(self.shape((axis,)))
+        return torch.arange(self.sizes.value(axis.size)).view(self.shape((axis,)))
 
     def index(self, index: Index) -> torch.Tensor:
-        total = torch.full(self.shape(()), self.sizes.hint(index.constant))
+        total = torch.full(self.shape(()), self.sizes.value(index.constant))
         for variable, stride in index.terms.items():
             position = self.count(variable) if variable in index.strides else self.results[variable]
-            total = total + position * self.sizes.hint(stride)
+            total = total + position * self.sizes.value(stride)
         return total
 
     def inside(self, axes: Axes) -> torch.Tensor:
@@ -148,6 +170,6 @@ class _Run:
             if axis.limit is not None:
                 (part,) = (a for a in self.axes if a.symbol in axis.limit.free_symbols)
                 limits = [axis.limit.subs(part.symbol, p) for p in range(part.size)]
-                lengths = torch.tensor([self.sizes.hint(limit) for limit in limits])
+                lengths = torch.tensor([self.sizes.value(limit) for limit in limits])
                 mask = mask & (self.count(axis) < lengths.view(self.shape((part,))))
         return mask

@@ -10,7 +10,7 @@ import sympy
 
 from lowering.ir.index import Axes, ordered
 from lowering.ir.tensors import Origin
-from lowering.ir.values import Buffer, Dot, InRange, Load, Stage, Store, Value, walk
+from lowering.ir.values import Buffer, Dot, InRange, Load, Result, Stage, Store, Value, walk
 from lowering.sizes import symbols_in
 
 
@@ -36,9 +36,26 @@ class Kernel:
         return [value for value in self.values if isinstance(value, Stage)]
 
     @cached_property
-    def dot(self) -> Dot | None:
-        """A kernel has at most one product, whose operands depend on no stage."""
-        return next((stage for stage in self.stages if isinstance(stage, Dot)), None)
+    def dots(self) -> list[Dot]:
+        return [stage for stage in self.stages if isinstance(stage, Dot)]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it computes the parts of a split, for a later kernel to merge."""
+        return any(row.is_part for row in self.rows)
+
+    def results_of(self, stage: Stage) -> list[Value]:
+        """Those that are in use: the stage itself, its positions, or its components."""
+        return self._results[stage]
+
+    @cached_property
+    def _results(self) -> dict[Stage, list[Value]]:
+        used = {x for value in self.values if not isinstance(value, Result) for x in value.operands}
+        results: dict[Stage, list[Value]] = {s: [s] if s in used else [] for s in self.stages}
+        for value in self.values:
+            if isinstance(value, Result):
+                results[value.stage].append(value)
+        return results
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:

@@ -7,15 +7,20 @@ from lowering.ir.index import Axis, Index, ordered
 from lowering.ir.kernel import Kernel
 from lowering.ir.values import (
     Broadcast,
+    Carry,
     Cast,
+    Component,
     Const,
     Dot,
+    Fold,
     Gather,
     InRange,
     Iota,
     Load,
     Map,
+    Piece,
     Positions,
+    Previous,
     Reduce,
     Store,
     TopK,
@@ -69,7 +74,7 @@ def _operation(value: Value, kernel: Kernel, names: Mapping[Value, str]) -> str:
             return f"{kernel.buffer_names[buffer]}[{_index(index, names)}] = {names[stored]}"
         case Map(op, args):
             return f"{op}({', '.join(names[arg] for arg in args)})"
-        case Cast(source) | Broadcast(source) | Positions(source):
+        case Cast(source) | Broadcast(source) | Positions(source) | Piece(source):
             return f"{type(value).__name__.lower()}({names[source]})"
         case InRange(source, size):
             return f"in_range({names[source]}, {as_python(size)})"
@@ -78,8 +83,18 @@ def _operation(value: Value, kernel: Kernel, names: Mapping[Value, str]) -> str:
         case TopK(over, source, _, largest, nan_first):
             order = ("largest" if largest else "smallest") + ("" if nan_first else ", nan last")
             return f"topk({names[source]}, {order}) over {_axes(over)}"
-        case Dot(over, left, right):
-            return f"dot({names[left]}, {names[right]}) over {_axes(over)}"
+        case Dot(over, left, right, groups, choice):
+            chosen = f", with {groups.name} = {names[choice]}" if groups and choice else ""
+            return f"dot({names[left]}, {names[right]}) over {_axes(over)}{chosen}"
+        case Fold(over, source, folder):
+            return f"{folder.name}({names[source]}) over {_axes(over)}"
+        case Carry(over, updated, initial):
+            steps = (f"{first!r} -> {names[x]}" for first, x in zip(initial, updated, strict=True))
+            return f"carry({', '.join(steps)}) over {_axes(over)}"
+        case Component(source, number):
+            return f"{names[source]}.{number}"
+        case Previous(piece, number):
+            return f"before({names[piece]}).{number}"
         case Gather(source, over, index):
             return f"gather({names[source]}, {_index(index, names)}) over {_axes(over)}"
     raise TypeError(f"{type(value).__name__} is not a value of a kernel")

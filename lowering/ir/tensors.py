@@ -9,7 +9,7 @@ import torch
 
 from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, Index
-from lowering.ir.values import Buffer, Const, Positions, Stage, Value, walk
+from lowering.ir.values import Buffer, Const, Result, Stage, Value, walk
 from lowering.sizes import Size, contiguous_strides, product
 
 
@@ -25,7 +25,7 @@ class Origin:
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    axes: Axes  # one for each dimension, and shared with no other tensor but a topk's twin
+    axes: Axes  # one for each dimension, and shared with no other tensor but those of its stage
     dtype: torch.dtype
     body: Value | None  # None for an input or a result of eager, which is only ever in memory
     origin: Origin
@@ -45,7 +45,7 @@ class Tensor:
 
     @property
     def stage(self) -> Stage | None:
-        body = self.body.topk if isinstance(self.body, Positions) else self.body
+        body = self.body.stage if isinstance(self.body, Result) else self.body
         return body if isinstance(body, Stage) else None
 
     @property

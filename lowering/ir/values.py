@@ -14,6 +14,9 @@ from lowering.ir.index import Axes, Axis, Index, ordered, without
 from lowering.ir.ops import OPS, Reducer
 from lowering.sizes import Size
 
+if TYPE_CHECKING:
+    from lowering.ir.folds import Folder
+
 V = TypeVar("V", bound="Value")
 
 
@@ -196,7 +199,17 @@ class TopK(Stage):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Positions(Value):
+class Result(Value):
+    """One of the things that a stage with several results finds."""
+
+    @property
+    def stage(self) -> Stage:
+        assert isinstance(self.operands[0], Stage)
+        return self.operands[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Positions(Result):
     """Where a `TopK` found its values, counted in row-major order over its `over` axes."""
 
     topk: TopK
@@ -208,14 +221,29 @@ class Positions(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(Stage):
-    """The sum over `over` of `left * right`, accumulated in their arithmetic type."""
+    """The sum over `over` of `left * right`, accumulated in their arithmetic type.
+
+    In a grouped product `right` has a matrix at each place along `groups`, and each row of `left`
+    meets the one that `choice` names.
+    """
 
     left: Value
     right: Value
+    groups: Axis | None = None
+    choice: Value | None = None
+
+    @cached_property
+    def axes(self) -> Axes:
+        both = ordered((*self.left.axes, *self.right.axes))
+        return without(both, (*self.over, *filter(None, [self.groups])))
 
     @cached_property
     def dtype(self) -> torch.dtype:
         return arithmetic_type(self.left.dtype)
+
+    @property
+    def factors(self) -> tuple[Value, Value]:
+        return self.left, self.right
 
     @property
     def batch_axes(self) -> Axes:
@@ -231,10 +259,55 @@ class Dot(Stage):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Fold(Stage):
+    """A tuple of floats, by the formulas of `folder`. Targets get it lowered by `lower_folds`."""
+
+    value: Value
+    folder: Folder
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Component(Result):
+    """One number of the last state of a `Fold` or a `Carry`."""
+
+    source: Stage
+    number: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Carry(Stage):
+    """An online fold: its state starts as `initial`, and becomes `updated` at each tile."""
+
+    updated: tuple[Value, ...]
+    initial: tuple[Number, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Piece(Value):
+    """The tile of `value` that a `Carry` is at. A stage that reads it covers that tile alone."""
+
+    value: Value
+    over: Axes
+    folder: Folder
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Previous(Value):
+    """One number of the state of the `Carry` that reads it, from before the piece."""
+
+    piece: Piece
+    number: int
+
+    @cached_property
+    def axes(self) -> Axes:
+        return without(self.piece.axes, self.piece.over)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Gather(Value):
     """An element of an on-chip result, at a position in row-major order over the axes `over`.
 
-    `value` is a stage or `Positions`. A gather from memory is a `Load` with a lookup instead.
+    `value` is a stage or a `Result`. A gather from memory is a `Load` with a lookup instead.
     """
 
     value: Value

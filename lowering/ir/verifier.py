@@ -5,17 +5,19 @@ from collections.abc import Iterator
 import torch
 
 from lowering.ir.dtypes import arithmetic_type
-from lowering.ir.kernel import Kernel, stages_used
+from lowering.ir.kernel import Kernel
 from lowering.ir.ops import OPS
 from lowering.ir.printer import format_kernel, value_names
 from lowering.ir.values import (
     Broadcast,
+    Carry,
     Dot,
+    Fold,
     Gather,
     Iota,
     Map,
-    Positions,
     Reduce,
+    Result,
     Stage,
     Store,
     TopK,
@@ -51,6 +53,8 @@ def _type_faults(value: Value) -> Iterator[str]:
         case Reduce(_, source) | TopK(_, source):
             if source.dtype == torch.bool or source.dtype != arithmetic_type(source.dtype):
                 yield f"a stage cannot take {source.dtype}"
+        case Fold(_, source) if source.dtype not in (torch.float32, torch.float64):
+            yield f"a fold cannot take {source.dtype}"
         case Dot(_, left, right) if left.dtype != right.dtype:
             yield "the operands of a dot differ in type"
         case Store(buffer, _, stored) if buffer.dtype != stored.dtype:
@@ -65,9 +69,9 @@ def _structure_faults(value: Value, kernel: Kernel) -> Iterator[str]:
             yield "an iota has a lookup"
         case TopK(rank=rank) if rank and rank in (*kernel.rows, *value.value.axes):
             yield "the rank axis is in other use"
-        case Dot() if value is not kernel.dot or stages_used(value.operands):
-            yield "a kernel has one dot, which reads no stage"
-        case Gather(source) if not isinstance(source, Stage | Positions):
+        case Dot(groups=groups, choice=choice) if bool(groups) != bool(choice):
+            yield "a grouped product needs both its groups and its choice"
+        case Gather(source) if not isinstance(source, Stage | Result):
             yield "only the result of a stage can be gathered from"
         case Store(_, index, stored):
             if index.lookups or not {*stored.axes, *kernel.rows} <= set(index.axes):
@@ -80,7 +84,13 @@ def _broadcast_faults(value: Value) -> Iterator[str]:
             yield "the operands differ in their axes"
         case Store(_, _, stored) if stored.axes != value.axes:
             yield "the value lacks an axis of the index"
-        case Stage(over) if any(not set(over) <= set(x.axes) for x in value.operands):
-            yield "an operand lacks an axis that is reduced"
+        case Carry(_, updated) if any(each.axes != value.axes for each in updated):
+            yield "a number of the state lacks an axis of the others"
+        case Carry():
+            pass
+        case Stage(over):
+            reduced = value.factors if isinstance(value, Dot) else value.operands
+            if any(not set(over) <= set(x.axes) for x in reduced):
+                yield "an operand lacks an axis that is reduced"
         case Broadcast(source, along) if not along or set(along) & set(source.axes):
             yield "the broadcast must add new axes"

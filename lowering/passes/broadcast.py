@@ -2,7 +2,20 @@
 
 from dataclasses import replace
 
-from lowering.ir import Axes, Broadcast, Kernel, Map, Stage, Store, Value, ordered, without
+from lowering.ir import (
+    Axes,
+    Broadcast,
+    Carry,
+    Dot,
+    Kernel,
+    Map,
+    Piece,
+    Stage,
+    Store,
+    Value,
+    ordered,
+    without,
+)
 from lowering.ir.rewrite import Rewriter
 from lowering.sizes import symbols_in
 
@@ -23,15 +36,28 @@ def insert_broadcasts(kernel: Kernel) -> Kernel:
         match value:
             case Broadcast(narrow):
                 return narrow
-            case Map():
+            case Map() | Carry():
                 return value.map_parts(lambda operand: widen(operand, value.axes))
-            case Stage(over):
+            case Stage(over) | Piece(_, over):
                 limits = symbols_in(axis.length for axis in over)  # a length can differ by part
-                parts = tuple(row for row in kernel.rows if row.symbol in limits)
-                return value.map_parts(lambda operand: widen(operand, over + parts))
+                axes = over + tuple(row for row in kernel.rows if row.symbol in limits)
+                if isinstance(value, Dot):
+                    left, right = (widen(factor, axes) for factor in value.factors)
+                    return replace(value, left=left, right=right)
+                return value.map_parts(lambda operand: widen(operand, axes))
             case Store():
                 return replace(value, value=widen(value.value, value.axes))
         return value
 
     rewrite = Rewriter(change=change)
     return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
+
+
+def without_broadcasts(kernel: Kernel) -> Kernel:
+    """For a pass that matches or makes values, and inserts the broadcasts again afterwards."""
+    rewrite = Rewriter(change=lambda _, value: unbroadcast(value))
+    return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
+
+
+def unbroadcast(value: Value) -> Value:
+    return value.value if isinstance(value, Broadcast) else value

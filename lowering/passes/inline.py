@@ -18,8 +18,8 @@ from lowering.ir import (
     Load,
     Map,
     Origin,
-    Positions,
     Read,
+    Result,
     Stage,
     Store,
     Tensor,
@@ -29,7 +29,7 @@ from lowering.ir import (
     walk,
 )
 from lowering.ir.rewrite import Interner
-from lowering.passes.folding import fold
+from lowering.passes.simplify import simplify
 from lowering.passes.unify import AxisClasses
 from lowering.refusal import Refusal
 from lowering.sizes import Size, Sizes, contiguous_strides, product
@@ -173,7 +173,7 @@ class _Attempt:
             return (yield value.tensor, self._locate(value, seen))
         if isinstance(value, Iota):
             return self._number(value.index.substitute(variable))
-        return self.intern(fold(value.map_parts(built.__getitem__)))
+        return self.intern(simplify(value.map_parts(built.__getitem__)))
 
     def _locate(self, read: Read, seen: Position) -> Position:
         """The position in the tensor itself."""
@@ -229,8 +229,8 @@ class _Attempt:
         }
         self.stage_reads += [(Index.of(axis), index) for axis, index in moved.items()]
         result = yield from self._stage(tensor, stage)
-        if isinstance(result, TopK) and isinstance(tensor.body, Positions):
-            result = self.intern(Positions(result))
+        if isinstance(tensor.body, Result):
+            result = self.intern(tensor.body.map_parts({stage: result}.__getitem__))
         moved = {a: i for a, i in moved.items() if set(self.classes.find([a])) & set(result.axes)}
         if not moved:
             return result

@@ -18,7 +18,7 @@ def coalesce(kernel: Kernel) -> Kernel:
 
 
 def name_axes(kernel: Kernel, sizes: Sizes) -> Kernel:
-    """Rows are r0, r1..., ranks k0..., a dot's depth d0... and the other columns c0...
+    """Rows are r0, r1..., ranks k0..., a dot's depth d0..., its groups g0, other columns c0...
 
     Rows come first. Within each kind, an axis with longer strides comes earlier.
     """
@@ -32,9 +32,10 @@ def name_axes(kernel: Kernel, sizes: Sizes) -> Kernel:
         return axis not in kernel.rows, [-stride for stride in strides if stride][:1]
 
     roles = {stage.rank: "k" for stage in kernel.stages if isinstance(stage, TopK)}
-    roles |= dict.fromkeys(kernel.dot.over if kernel.dot else (), "d")
+    roles |= {axis: "d" for dot in kernel.dots for axis in dot.over}
+    roles |= {dot.groups: "g" for dot in kernel.dots}
     roles |= dict.fromkeys(kernel.rows, "r")
-    numbers = {role: count() for role in "rkdc"}
+    numbers = {role: count() for role in "rkdgc"}
     renamed = {}
     for axis in sorted(appearance, key=place):
         role = roles.get(axis, "c")

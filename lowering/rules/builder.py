@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 from lowering.ir import (
+    Axes,
     Axis,
     Cast,
+    Component,
     Const,
     Dot,
+    Fold,
     Index,
     InRange,
     Iota,
@@ -29,6 +32,7 @@ from lowering.ir import (
     walk,
 )
 from lowering.ir.dtypes import NAMES, Number, extremes, held_by
+from lowering.ir.folds import Folder
 from lowering.refusal import Refusal
 from lowering.rules.operand import Operand
 from lowering.sizes import Size, Sizes
@@ -143,13 +147,24 @@ class Builder:
         self, reducer: Reducer, x: Operand, dims: Sequence[int], keepdim: bool = False
     ) -> Operand:
         """The result has the type of `x.widened()`."""
-        x = x.widened()
+        kept, over, element = self._along(x.widened(), dims, keepdim)
+        return self._tensor(kept, Reduce(over, element, reducer) if over else element)
+
+    def fold(
+        self, folder: Folder, x: Operand, dims: Sequence[int], keepdim: bool = True
+    ) -> Sequence[Operand]:
+        """The finished state of a fold over floats."""
+        kept, over, element = self._along(x.widened(), dims, keepdim)
+        fold, numbers = Fold(over, element, folder), range(len(folder.init(element.dtype)))
+        return folder.finish(*(self._tensor(kept, Component(fold, number)) for number in numbers))
+
+    def _along(self, x: Operand, dims: Sequence[int], keepdim: bool) -> tuple[Axes, Axes, Value]:
+        """The axes of a reduction's result, those that it runs over, and its element."""
         axes = [Axis(size) for size in x.shape]
         over = tuple(axes[dim] for dim in dims if x.shape[dim] != 1)
-        element = self.at(x, [*map(Index.of, axes)])
         kept = [Axis(1) if dim in dims else axis for dim, axis in enumerate(axes)]
         kept = [axis for dim, axis in enumerate(kept) if keepdim or dim not in dims]
-        return self._tensor(tuple(kept), Reduce(over, element, reducer) if over else element)
+        return tuple(kept), over, self.at(x, [*map(Index.of, axes)])
 
     def topk(
         self, x: Operand, k: Size, dim: int, largest: bool, nan_first: bool

@@ -6,43 +6,45 @@ from typing import Any
 
 import torch
 
-from lowering.ir import MAX, SUM
 from lowering.ir.dtypes import HALVES
+from lowering.ir.folds import MOMENTS, SOFTMAX
 from lowering.refusal import Refusal
 from lowering.rules.activations import floating
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
-from lowering.rules.reductions import average
 from lowering.rules.registry import aten, rule
-from lowering.sizes import Size, contiguous_strides
+from lowering.sizes import Size, contiguous_strides, product
 
 
 def _shifted(b: Builder, x: Operand, dim: int) -> tuple[Operand, Operand]:
+    """The logits less their peak, and the sum of the exponentials of those."""
     x = floating(x)
-    peak = b.reduce(MAX, x, x.dims(dim), keepdim=True)
-    return x - peak, peak
-
-
-def _normalised(b: Builder, shifted: Operand, dim: int) -> Operand:
-    weights = shifted.apply("exp")
-    return weights * (1 / b.reduce(SUM, weights, weights.dims(dim), keepdim=True))
+    shift, total = b.fold(SOFTMAX, x, x.dims(dim))
+    return x - shift, total
 
 
 @rule(aten._softmax.default)
 def softmax(b: Builder, x: Operand, dim: int, half_to_float: bool) -> Operand:
-    return _normalised(b, _shifted(b, x, dim)[0], dim)
+    shifted, total = _shifted(b, x, dim)
+    return shifted.apply("exp") * (1 / total)
 
 
 @rule(aten._safe_softmax.default)
 def safe_softmax(b: Builder, x: Operand, dim: int, dtype: Any = None) -> Operand:
-    shifted, peak = _shifted(b, x.to(b.result.dtype), dim)
-    return b.where(peak.apply("eq", -math.inf), 0, _normalised(b, shifted, dim))
+    shifted, total = _shifted(b, x.to(b.result.dtype), dim)
+    return shifted.apply("exp") * b.where(total.apply("eq", 0), 0, 1 / total)
 
 
 @rule(aten._log_softmax.default)
 def log_softmax(b: Builder, x: Operand, dim: int, half_to_float: bool) -> Operand:
-    shifted, _ = _shifted(b, x, dim)
-    return shifted - b.reduce(SUM, shifted.apply("exp"), x.dims(dim), keepdim=True).apply("log")
+    shifted, total = _shifted(b, x, dim)
+    return shifted - total.apply("log")
+
+
+@rule(aten.logsumexp.default)
+def logsumexp(b: Builder, x: Operand, dim: Sequence[int], keepdim: bool = False) -> Operand:
+    shift, total = b.fold(SOFTMAX, x.to(b.result.dtype), x.dims(dim), keepdim)
+    return b.where(shift.apply("eq", math.inf), shift, total.apply("log") + shift)
 
 
 def check_parameters(x: Operand, *parameters: Operand | None, allows_wider: bool) -> None:
@@ -61,10 +63,9 @@ def _affine(x: Operand, weight: Operand | None, bias: Operand | None) -> Operand
 def _standardised(
     b: Builder, x: Operand, dims: Sequence[int], eps: float
 ) -> tuple[Operand, Operand, Operand]:
-    mean = average(b, x, dims)
-    deviation = x - mean
-    scale = (average(b, deviation * deviation, dims) + eps).apply("rsqrt")
-    return deviation * scale, mean, scale
+    mean, spread = b.fold(MOMENTS, x, dims)
+    scale = (spread / product(x.shape[dim] for dim in dims) + eps).apply("rsqrt")
+    return (x - mean) * scale, mean, scale
 
 
 @rule(aten.native_layer_norm.default)

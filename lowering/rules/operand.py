@@ -10,6 +10,7 @@ import torch
 
 from lowering.ir import Tensor
 from lowering.ir.dtypes import arithmetic_type
+from lowering.ir.formulas import Formula
 from lowering.refusal import Refusal
 from lowering.sizes import Size
 
@@ -18,9 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
-    """Nothing is promoted or rounded unasked: both sides have one type, or one is a number."""
-
+class Operand(Formula):
     builder: Builder
     tensor: Tensor
 
@@ -60,35 +59,5 @@ class Operand:
     def apply(self, op: str, *others: Any) -> Operand:
         return self.builder.map(op, self, *others)
 
-    def __add__(self, other: Any) -> Operand:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Any) -> Operand:
-        return self.apply("sub", other)
-
-    def __mul__(self, other: Any) -> Operand:
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: Any) -> Operand:
-        return self.apply("div", other)
-
     def __rtruediv__(self, other: Any) -> Operand:
         return self.builder.map("div", other, self)
-
-    def __neg__(self) -> Operand:
-        return self.apply("neg")
-
-    def __lt__(self, other: Any) -> Operand:
-        return self.apply("lt", other)
-
-    def __gt__(self, other: Any) -> Operand:
-        return self.apply("gt", other)
-
-    def __and__(self, other: Any) -> Operand:
-        return self.apply("and", other)
-
-    def __or__(self, other: Any) -> Operand:
-        return self.apply("or", other)
-
-    def __invert__(self) -> Operand:
-        return self.apply("not")

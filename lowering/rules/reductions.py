@@ -1,5 +1,6 @@
 """Reductions to one value."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Sequence
@@ -9,9 +10,9 @@ from typing import Any
 import torch
 
 from lowering.ir import MAX, MIN, SUM, Reducer
+from lowering.ir.folds import MOMENTS
 from lowering.refusal import Refusal
 from lowering.rules.activations import floating
-from lowering.rules.arithmetic import isinf
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
@@ -85,29 +86,36 @@ rule(aten.any.default, aten.any.dim, aten.any.dims)(partial(_quantifier, MAX))
 rule(aten.all.default, aten.all.dim, aten.all.dims)(partial(_quantifier, MIN))
 
 
-@rule(aten.var.correction)
-def variance(
+@rule(aten.var_mean.correction)
+def variance_and_mean(
     b: Builder, x: Operand, dim: Dims = None, correction: Any = None, keepdim: bool = False
-) -> Operand:
+) -> list[Operand]:
     x, dims = floating(x), x.dims(dim)
     correction = 1 if correction is None else correction
     count = product(x.shape[dim] for dim in dims)
     if correction != int(correction) or not b.sizes.at_most(int(correction) + 1, count):
         raise Refusal("the correction is fractional, or leaves no degrees of freedom")
-    deviation = x - average(b, x, dims)
-    return b.reduce(SUM, deviation * deviation, dims, keepdim) / (count - int(correction))
+    if b.device.type == "cpu":  # where eager works in float64, so a root keeps its whole range
+        with contextlib.suppress(Refusal):
+            x = x.to(torch.float64)
+    mean, spread = b.fold(MOMENTS, x, dims, keepdim)
+    return [spread / (count - int(correction)), mean]
 
 
-@rule(aten.var_mean.correction)
-def variance_and_mean(
-    b: Builder, x: Operand, dim: Dims = None, correction: Any = None, keepdim: bool = False
-) -> list[Operand]:
-    return [variance(b, x, dim, correction, keepdim), average(b, floating(x), x.dims(dim), keepdim)]
+@rule(aten.var.correction)
+def variance(b: Builder, *args: Any, **options: Any) -> Operand:
+    return variance_and_mean(b, *args, **options)[0]
+
+
+@rule(aten.std_mean.correction)
+def standard_deviation_and_mean(b: Builder, *args: Any, **options: Any) -> list[Operand]:
+    squared, mean = variance_and_mean(b, *args, **options)
+    return [squared.apply("sqrt"), mean]
 
 
 @rule(aten.std.correction)
 def standard_deviation(b: Builder, *args: Any, **options: Any) -> Operand:
-    return variance(b, *args, **options).apply("sqrt")
+    return standard_deviation_and_mean(b, *args, **options)[0]
 
 
 @rule(aten.linalg_vector_norm.default)
@@ -121,12 +129,3 @@ def vector_norm(
     if ord not in reducers:
         raise Refusal(f"the {ord}-norm is not supported")
     return b.reduce(reducers[ord], x.apply("abs"), dims, keepdim)
-
-
-@rule(aten.logsumexp.default)
-def logsumexp(b: Builder, x: Operand, dim: Dims, keepdim: bool = False) -> Operand:
-    x, dims = x.to(b.result.dtype).widened(), x.dims(dim)
-    peak = b.reduce(MAX, x, dims, keepdim=True)
-    shift = b.where(isinf(b, peak), 0, peak)
-    weight = b.reduce(SUM, (x - shift).apply("exp"), dims, keepdim=True)
-    return b.reshape(weight.apply("log") + shift, b.result.shape)

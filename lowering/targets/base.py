@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from lowering.ir import Kernel, Value
-from lowering.passes.legality import FusionLimits
-from lowering.schedules import Schedule
+from lowering.schedule import Schedule
+from lowering.schedule.legality import FusionLimits
 from lowering.sizes import Sizes
 
 

@@ -4,9 +4,9 @@ import torch
 from expecttest import assert_expected_inline
 
 from lowering.ir import Load
-from lowering.passes.indexing import Indexing
-from lowering.passes.split import split
-from lowering.schedules import Grid, MatrixUnit, Schedule, Tiling, Vector, phases
+from lowering.schedule.indexing import Indexing
+from lowering.schedule.split import split
+from lowering.schedule import Grid, MatrixUnit, Schedule, Tiling, Vector, phases
 from lowering.sizes import Sizes, as_python
 from tests.lowering.kit import built
 

@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 from lowering.ir.printer import format_kernel
 from lowering.ir.verifier import InvalidKernel, verify
 from lowering.passes.broadcast import insert_broadcasts
-from lowering.passes.legality import FusionLimits, check_fusion, check_structure
+from lowering.schedule.legality import FusionLimits, check_fusion, check_structure
 from lowering.passes.products import demote_vector_products
 from lowering.passes.tidy_axes import coalesce, name_axes
 from lowering.refusal import Refusal

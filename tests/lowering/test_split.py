@@ -4,7 +4,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from lowering.ir.printer import format_kernel
-from lowering.passes.split import can_split, split
+from lowering.schedule.split import can_split, split
 from lowering.sizes import Sizes
 from tests.lowering.kit import built
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lowering.passes.screening import screen
+from lowering.schedule.screening import screen
 from tests.harness import check
 from tests.interpreted import InterpretedTarget
 from tests.triton.regimes import INF, beams, hard_beams, whole

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from lowering.ir.dtypes import NAMES, Number, arithmetic_type
-from lowering.passes.indexing import Level
+from lowering.schedule.indexing import Level
 from lowering.sizes import Size, SizePrinter, normal
 
 

@@ -23,7 +23,7 @@ from lowering.ir import (
     walk,
 )
 from lowering.ir.dtypes import HALVES, NAMES, SMALL_INTEGERS
-from lowering.schedules import Vector
+from lowering.schedule import Vector
 from lowering.sizes import Size, normal
 from lowering.targets.cpu.code import Code, c_size, element_name, lane_type, literal
 from lowering.targets.cpu.places import Place, Tile

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from lowering.ir import Axes, Axis, Gather, Index, Load, Stage, Value, walk, without
-from lowering.schedules import Tiling, Vector
+from lowering.schedule import Tiling, Vector
 from lowering.sizes import Size, contiguous_strides, floor_div, product, round_up
 from lowering.targets.cpu.accumulators import Accumulator
 from lowering.targets.cpu.code import Code, c_size, element_name, lane_type

@@ -17,7 +17,7 @@ from lowering.ir import (
     stages_used,
     without,
 )
-from lowering.schedules import phases
+from lowering.schedule import phases
 
 
 @dataclass(frozen=True, eq=False)

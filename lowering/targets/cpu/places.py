@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 
 from lowering.ir import Axes, Axis, Index, Kernel, Load, Store, Value
-from lowering.passes.indexing import Indexing
-from lowering.schedules import Constraint
+from lowering.schedule import Constraint
+from lowering.schedule.indexing import Indexing
 from lowering.sizes import Size, contiguous_strides, is_static, normal, product, round_up
 from lowering.targets.cpu.code import Code, c_size, element_name
 

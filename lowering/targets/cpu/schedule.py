@@ -8,9 +8,9 @@ from itertools import starmap
 import torch
 
 from lowering.ir import Axes, Axis, Kernel, Stage, TopK, volume, without
-from lowering.passes.split import can_split, split
 from lowering.refusal import Refusal
-from lowering.schedules import Grid, MatrixUnit, Schedule, Tiling, Vector
+from lowering.schedule import Grid, MatrixUnit, Schedule, Tiling, Vector
+from lowering.schedule.split import can_split, split
 from lowering.sizes import Size, Sizes, ceil_div, floor_div
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine

@@ -6,8 +6,8 @@ import jinja2
 
 from lowering.ir import Kernel, TopK, Value, volume
 from lowering.ir.dtypes import NAMES
-from lowering.passes.legality import FusionLimits
-from lowering.schedules import Schedule
+from lowering.schedule import Schedule
+from lowering.schedule.legality import FusionLimits
 from lowering.sizes import Size, Sizes, ceil_div, product
 from lowering.targets.base import Target, provenance
 from lowering.targets.cpu.accumulators import Order

@@ -7,8 +7,8 @@ import torch
 
 from lowering.ir import SUM, Axes, Positions, Reduce, Stage, Store, TopK, Value, without
 from lowering.passes.broadcast import insert_broadcasts
-from lowering.passes.indexing import Indexing
-from lowering.schedules import Phase, phases
+from lowering.schedule import Phase, phases
+from lowering.schedule.indexing import Indexing
 from lowering.sizes import as_python, symbol
 from lowering.targets.nki import transfers
 from lowering.targets.nki.elementwise import Elementwise, narrow

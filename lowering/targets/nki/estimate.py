@@ -26,7 +26,7 @@ from lowering.ir import (
     Value,
     walk,
 )
-from lowering.schedules import Phase
+from lowering.schedule import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import PARTITIONS, TRN2, Engine
 from lowering.targets.nki.instructions import ACTIVATIONS, Instruction

@@ -26,7 +26,7 @@ from lowering.ir import (
     without,
 )
 from lowering.ir.rewrite import Rewriter
-from lowering.schedules import Phase
+from lowering.schedule import Phase
 from lowering.targets.nki.chips import MAX_SEARCH_WIDTH, PARTITIONS
 
 MOST_FREE_AXES = 3

@@ -14,8 +14,8 @@ import sympy
 import torch
 
 from lowering.ir import Axes, Axis
-from lowering.passes.indexing import Indexing, Level
-from lowering.schedules import Vector
+from lowering.schedule import Vector
+from lowering.schedule.indexing import Indexing, Level
 from lowering.sizes import Size, as_python, is_static, normal, product, symbol
 from lowering.targets.nki.instructions import stored_as, words
 from lowering.targets.nki.layout import TileLayout

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from lowering.ir import Axes, Axis, Buffer, Kernel, TopK, stages_used, volume, without
-from lowering.passes.split import can_split, split
 from lowering.refusal import Refusal
-from lowering.schedules import Constraint, Grid, MatrixUnit, Schedule, Tiling, Vector, phases
+from lowering.schedule import Constraint, Grid, MatrixUnit, Schedule, Tiling, Vector, phases
+from lowering.schedule.split import can_split, split
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from lowering.ir import Buffer, Dot, Value
-from lowering.passes.indexing import Indexing
-from lowering.schedules import MatrixUnit, Vector
+from lowering.schedule import MatrixUnit, Vector
+from lowering.schedule.indexing import Indexing
 from lowering.sizes import as_python
 from lowering.targets.nki.elementwise import Elementwise
 from lowering.targets.nki.nest import Block, Nest, Tile

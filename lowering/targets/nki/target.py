@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 
 from lowering.ir import Kernel, Value
-from lowering.passes.legality import FusionLimits
-from lowering.schedules import Schedule
+from lowering.schedule import Schedule
+from lowering.schedule.legality import FusionLimits
 from lowering.sizes import Sizes
 from lowering.targets.base import Program, Target, provenance
 from lowering.targets.nki import library

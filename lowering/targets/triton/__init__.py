@@ -1,16 +1,16 @@
 """The Triton target, for NVIDIA and AMD GPUs."""
 
 from lowering.ir import Kernel, Map, Value, volume
-from lowering.passes.legality import FusionLimits
+from lowering.loops import build_loops
 from lowering.refusal import Refusal
-from lowering.schedules import Schedule
+from lowering.schedule import Schedule
 from lowering.sizes import Sizes
 from lowering.targets.base import Target
 from lowering.targets.triton.emit import emit
 from lowering.targets.triton.expressions import SPELLINGS
 from lowering.targets.triton.products import on_tensor_cores
 from lowering.targets.triton.schedule import Gpu, TritonSchedule
-from lowering.targets.triton.tiling import schedule_kernel
+from lowering.targets.triton.tiling import LIMITS, schedule_kernel
 
 LARGE_PRODUCT = 1 << 28  # multiply-adds, beyond which a better inner loop outweighs a launch
 DEEP_PRODUCT = 256  # beyond this depth, writing the result twice costs little beside computing it
@@ -18,8 +18,7 @@ DEEP_PRODUCT = 256  # beyond this depth, writing the result twice costs little b
 
 class TritonTarget(Target):
     name = "triton"
-    # Few rows are no obstacle where a row can be split.
-    limits = FusionLimits(on_chip=1024, enough_rows=1, small_work=1 << 16)
+    limits = LIMITS
 
     def __init__(self, gpu: Gpu, device: str = "cuda", autotune: bool = False) -> None:
         self.gpu = gpu
@@ -35,12 +34,11 @@ class TritonTarget(Target):
 
     def emit(self, schedule: Schedule, name: str) -> str:
         assert isinstance(schedule, TritonSchedule)
-        return emit(schedule, name, self.device)
+        return emit(schedule, build_loops(schedule), name, self.device)
 
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
         """A large product stays only on tensor cores, and only with other work to fuse."""
-        dot = kernel.dot
-        assert dot
+        (dot,) = kernel.dots
         if not dot.dtype.is_floating_point:
             return False  # the libraries have no product of integers
         if sizes.at_most(volume((*dot.axes, *dot.over)), LARGE_PRODUCT):

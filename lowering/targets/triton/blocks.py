@@ -4,10 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from lowering.ir import Axes, Axis, Dot, Gather, Kernel, Load, Store, ordered, volume, without
-from lowering.ir.index import is_part
+from lowering.ir import Axes, Axis, Gather, Kernel, Load, Store, ordered, volume, without
 from lowering.refusal import Refusal
-from lowering.schedules import Constraint, Grid, Tiling, Vector, phases
+from lowering.schedule import Constraint, Grid, Placement, Tiling, Whole
 from lowering.sizes import Sizes
 
 LARGEST_BLOCK = 1 << 15
@@ -28,9 +27,10 @@ class Blocks(dict[Axis, int]):
         super().__init__(dict.fromkeys(kernel.axes, 1))
         self.kernel = kernel
         self.sizes = sizes
-        self.phases = phases(kernel)
+        self.placement = Placement(kernel)
+        self.phases = self.placement.phases
         gathered = [a for v in kernel.values if isinstance(v, Gather) for a in v.over]
-        kept = [a for stage in kernel.stages if not isinstance(stage, Dot) for a in stage.axes]
+        kept = [a for stage in self.placement.resident for a in stage.axes]
         self.whole = without(ordered((*kept, *gathered)), kernel.rows)
         reduced = [axis for stage in kernel.stages for axis in stage.over]
         unreduced = without(kernel.axes, (*self.whole, *reduced))
@@ -69,7 +69,7 @@ class Blocks(dict[Axis, int]):
     def grow(self, axes: Iterable[Axis], budget: int, most: int = LARGEST_BLOCK) -> None:
         """Widen the axes in turn, each to at most `most`, while blocks stay within the budget."""
         for axis in without(axes, self.whole):
-            if not is_part(axis):
+            if not axis.is_part:
                 room = budget // self.largest(axis) * self[axis]
                 self[axis] = max(self[axis], min(self.padded(axis), most, room))
 
@@ -95,4 +95,4 @@ class Blocks(dict[Axis, int]):
         shared = (Grid(axis, self[axis]) for axis in self.grid)
         whole = [axis for axis in (*self.whole, *self.columns) if self.covers(axis)]
         looped = (Tiling(axis, self[axis]) for axis in without(self.columns, whole))
-        return (*shared, *looped, *(Vector(axis, self[axis]) for axis in whole))
+        return (*shared, *(Whole(axis, self[axis]) for axis in whole), *looped)

@@ -6,9 +6,9 @@ import torch
 
 from lowering.ir import Axes, Axis, Dot, Index, Kernel, Load, stages_used, volume, walk, without
 from lowering.ir.dtypes import HALVES
-from lowering.ir.index import is_part
 from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
+from lowering.schedule import MatrixUnit, Vector
 from lowering.sizes import Size, exact_quotient
 from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.reductions import selections, slots
@@ -49,7 +49,7 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     _tile_depth(dot, blocks, gpu)
     is_streamed = not all(blocks.covers(a) for a in dot.axes if a in blocks.columns)
     is_deep = blocks.sizes.hint(volume(dot.over)) > DEEPEST_REPEATED
-    if is_streamed and is_deep and _passes(dot, blocks) > 1:
+    if is_streamed and is_deep and blocks.placement.passes_over(dot) > 1:
         raise Refusal("the product would be computed again for each pass over its rows")
     if blocks.volume(dot.axes) > max(budget, SMALLEST_SIDE * 2 * LONGEST_RESIDENT_SIDE):
         raise Refusal("the tile of the product would not fit in registers")
@@ -57,20 +57,24 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     return min(8, max(4, blocks.largest() // (WARP * per_thread)))
 
 
-def lane_order(dot: Dot, blocks: Blocks) -> Axes:
+def matrix_unit(dot: Dot, blocks: Blocks) -> MatrixUnit:
+    """One `tl.dot` covers a whole block."""
+    sides = (*_sides(dot, blocks.kernel), dot.over)
+    return MatrixUnit(*(tuple(Vector(axis, blocks[axis]) for axis in side) for side in sides))
+
+
+def lane_order(unit: MatrixUnit) -> Axes:
     """An order of dimensions in which neither operand nor the result needs transposing."""
-    down, across = _sides(dot, blocks.kernel)
-    return (*down, *dot.over, *across, *without(blocks, (*down, *dot.over, *across)))
+    return tuple(step.axis for step in (*unit.rows, *unit.depth, *unit.columns))
 
 
-def in_runs(kernel: Kernel, gpu: Gpu) -> Kernel:
+def in_runs(kernel: Kernel, dot: Dot, gpu: Gpu) -> Kernel:
     """Cuts the depth into runs of four, if the second operand of a float32 product lies along it.
 
     Without tensor cores Triton copies that operand to shared memory as it was loaded, with no
     swizzle, and all threads then read one bank. Loaded in runs, it is transposed on the way.
     """
-    dot = kernel.dot
-    if not dot or dot.left.dtype != torch.float32 or gpu.tf32 or len(dot.over) > 1:
+    if dot.left.dtype != torch.float32 or gpu.tf32 or len(dot.over) > 1:
         return kernel
     (depth,), across = dot.over, _sides(dot, kernel)[1]
     second = dot.right if across[0] in dot.right.axes else dot.left
@@ -100,12 +104,12 @@ def _tile_accumulator(dot: Dot, blocks: Blocks, budget: int) -> None:
     """As square as it can be, but for a short row that several passes or a topk want whole."""
 
     def turn(axis: Axis) -> tuple[bool, bool, bool, int]:
-        return is_part(axis), axis in blocks.whole, axis in blocks.grid, -blocks.padded(axis)
+        return axis.is_part, axis in blocks.whole, axis in blocks.grid, -blocks.padded(axis)
 
     down, across = (sorted(side, key=turn) for side in _sides(dot, blocks.kernel))
     columns = [axis for axis in across if axis in blocks.columns]
     is_short = blocks.sizes.hint(volume(columns)) <= LONGEST_RESIDENT_SIDE
-    if is_short and (selections(blocks) or _passes(dot, blocks) > 1):
+    if is_short and (selections(blocks) or blocks.placement.passes_over(dot) > 1):
         blocks.update({axis: blocks.padded(axis) for axis in columns})
     for length in (SMALLEST_SIDE, 32, 64, 128, 256):
         for side in (across, down):
@@ -132,10 +136,5 @@ def _tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
 
 
 def _strides(dot: Dot) -> list[Size]:
-    loads = (value for value in walk(dot.operands) if isinstance(value, Load))
+    loads = (value for value in walk(dot.factors) if isinstance(value, Load))
     return [stride for load in loads for stride in load.index.terms.values()]
-
-
-def _passes(dot: Dot, blocks: Blocks) -> int:
-    operands = ([x for member in p.members for x in member.operands] for p in blocks.phases)
-    return sum(dot in stages_used(each) for each in operands)

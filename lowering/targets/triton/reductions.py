@@ -82,7 +82,7 @@ def choose_method(topk: TopK, blocks: Blocks, wide_tags: bool) -> Method:
     rows = blocks.volume(without(topk.value.axes, topk.over))
     if is_resident and (k <= 4 or k * width <= MOST_ROUND_WORK):
         return Method.ROUNDS
-    if not blocks.kernel.dot and not wide_tags:
+    if not blocks.kernel.dots and not wide_tags:
         if wants_radix(topk, blocks) and rows == 1 and len(topk.over) == 1:
             return Method.RADIX
         if is_narrow(topk) and k <= LONGEST_MERGE and width >= max(k, 4 * WARP):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import torch
 
-from lowering.ir import Axes, Axis, TopK
-from lowering.schedules import Grid, Schedule, Tiling
+from lowering.ir import Axis, TopK
+from lowering.schedule import Grid, Pass, Phase, Schedule
 from lowering.sizes import Sizes, ceil_div, product
 
 WARP = 32
@@ -52,13 +52,9 @@ class TritonSchedule(Schedule):
     hints: tuple[int, ...] = ()  # the values of the kernel's symbols in the call that was planned
     alternatives: tuple[TritonSchedule, ...] = ()  # for the autotuner to try
 
-    @property
-    def grid_axes(self) -> Axes:
-        return tuple(each.axis for each in self.constraints if isinstance(each, Grid))
-
-    @property
-    def looped_axes(self) -> Axes:
-        return tuple(each.axis for each in self.constraints if isinstance(each, Tiling))
+    def arrange(self, phase: Phase) -> Pass:
+        counting = (each for each in self.scratch if each in phase.members)
+        return replace(super().arrange(phase), surveyed=tuple(counting))
 
     @property
     def scratch(self) -> dict[TopK, Scratch]:
@@ -70,9 +66,9 @@ class TritonSchedule(Schedule):
         }
 
     def scratch_bytes(self, sizes: Sizes) -> int:
-        programs = (ceil_div(axis.size, self.blocks[axis]) for axis in self.grid_axes)
+        programs = (ceil_div(c.axis.size, c.size) for c in self.constraints if isinstance(c, Grid))
         each = sum(scratch.count * scratch.dtype.itemsize for scratch in self.scratch.values())
-        return each * sizes.hint(product(programs))
+        return each * sizes.value(product(programs))
 
     def slots(self, topk: TopK) -> int:
         return self.blocks[topk.rank] if topk.rank else 1

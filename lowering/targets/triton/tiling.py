@@ -4,9 +4,10 @@ import math
 from dataclasses import replace
 
 from lowering.ir import Axis, Index, InRange, Kernel, TopK, volume, without
-from lowering.passes.screening import screen
-from lowering.passes.split import ALIGNMENT, can_split, split
 from lowering.refusal import Refusal
+from lowering.schedule.legality import FusionLimits, with_folds_lowered
+from lowering.schedule.screening import screen
+from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Size, Sizes
 from lowering.targets.triton import products, reductions
 from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
@@ -17,25 +18,38 @@ MOST_PARTS = 1024
 SHORTEST_SPLIT = 1 << 15  # elements of one program; less takes no longer than a second launch
 NARROW = (1 << 31) - (1 << 20)  # the largest int32 offset, with room for a block's padding
 TRIED_SCALES = (0.5, 2.0)
+LIMITS = FusionLimits(
+    on_chip=1024,
+    enough_rows=1,  # few rows are no obstacle where a row can be split
+    small_work=1 << 16,
+    longest_row=reductions.LONGEST_REVISITED_ROW,
+)
 
 
 def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> list[TritonSchedule]:
     for stage in kernel.stages:
         if isinstance(stage, TopK) and not sizes.at_most(stage.k, LARGEST_K):
             raise Refusal(f"k is at most {LARGEST_K}")
-    kernels = screen(kernel, sizes, longer_than=reductions.LONGEST_REVISITED_ROW)
+    kernels = screen(kernel, sizes, longer_than=LIMITS.longest_row)
     if not kernels:
         cut = _choose_split(kernel, sizes, gpu)
         kernels = split(kernel, *cut, sizes) if cut else [kernel]
-    schedules = [_schedule(products.in_runs(each, gpu), sizes, gpu) for each in kernels]
+    schedules = [_schedule(_prepared(each, sizes, gpu), sizes, gpu) for each in kernels]
     return [_with_alternatives(each, sizes, gpu) for each in schedules] if autotune else schedules
+
+
+def _prepared(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> Kernel:
+    kernel = with_folds_lowered(kernel, LIMITS, sizes)
+    for dot in kernel.dots:
+        kernel = products.in_runs(kernel, dot, gpu)
+    return kernel
 
 
 def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | None:
     """The axis to cut and the number of parts, if there are too few programs for the GPU."""
     if not kernel.stages:
         return None
-    blocks = Blocks(kernel, sizes)
+    blocks = Blocks(with_folds_lowered(kernel, LIMITS, sizes), sizes)
     _tile(blocks, gpu, may_shrink=False)
     reduced = {axis for stage in kernel.stages for axis in stage.over}
     axes = [axis for axis in kernel.axes if axis in reduced and can_split(kernel, axis)]
@@ -47,10 +61,11 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     work = length * blocks.volume(without(stage.axes, blocks.whole))
     chosen = [topk for topk in reductions.selections(blocks) if axis in topk.over]
     k = max((reductions.slots(topk, blocks) for topk in chosen), default=1)
-    if kernel.dot and axis in kernel.dot.over:
+    depths = [a for dot in kernel.dots for a in dot.over]
+    if axis in depths:
         per_processor, shortest = 1, 256
-    elif kernel.dot:
-        depth = max(64, sizes.hint(volume(kernel.dot.over)))  # deeper scores outweigh their topk
+    elif depths:
+        depth = max(64, sizes.hint(volume(depths)))  # deeper scores outweigh their topk
         per_processor, shortest = 3, max(256, 4 * k, 2048 * k // depth)
     elif any(reductions.wants_radix(topk, blocks) for topk in chosen):
         per_processor, shortest = 1, 32 * k
@@ -77,8 +92,8 @@ def _most_even(length: int, most: int) -> int:
 
 
 def _tile(blocks: Blocks, gpu: Gpu, scale: float = 1, may_shrink: bool = True) -> int:
-    if dot := blocks.kernel.dot:
-        return products.tile_product(dot, blocks, gpu, scale, may_shrink)
+    if dots := blocks.kernel.dots:
+        return max(products.tile_product(dot, blocks, gpu, scale, may_shrink) for dot in dots)
     if blocks.kernel.stages:
         return reductions.tile_reduction(blocks, gpu, scale)
     return reductions.tile_elementwise(blocks, scale)
@@ -94,20 +109,23 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, scale: float = 1) -> Trito
         raise Refusal("its blocks would not fit in registers")
     if _is_starved(blocks, gpu):
         raise Refusal("too few programs would be left to fill the GPU")
-    dot = kernel.dot
-    order = products.lane_order(dot, blocks) if dot else kernel.axes
+    units = {dot: products.matrix_unit(dot, blocks) for dot in kernel.dots}
+    order = (*(axis for unit in units.values() for axis in products.lane_order(unit)), *kernel.axes)
+    stages = (3 if products.on_tensor_cores(dot, gpu) else 2 for dot in kernel.dots)
     return TritonSchedule(
         kernel,
         blocks.constraints(),
+        blocks.placement,
+        units,
         blocks={axis: blocks[axis] for axis in order},
         methods=methods,
         warps=warps,
-        stages=(3 if products.on_tensor_cores(dot, gpu) else 2) if dot else 1,
+        stages=max(stages, default=1),
         precision="tf32" if gpu.tf32 else "ieee",
         wide_offsets=wide_tags
         or not all(sizes.at_most(n, NARROW) for n in _extents(kernel, sizes)),
         wide_tags=wide_tags,
-        hints=tuple(map(sizes.hint, kernel.symbols)),
+        hints=tuple(map(sizes.value, kernel.symbols)),
     )
 
 
@@ -144,7 +162,7 @@ def _extents(kernel: Kernel, sizes: Sizes) -> set[Size]:
     """Bounds on all that is computed from positions and sizes."""
 
     def magnitude(size: Size) -> Size:
-        return size if sizes.hint(size) >= 0 else -size
+        return size if sizes.value(size) >= 0 else -size
 
     def extent(index: Index) -> Size:
         steps = (magnitude(stride) * (axis.size - 1) for axis, stride in index.strides.items())

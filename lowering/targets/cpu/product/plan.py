@@ -7,7 +7,7 @@ import torch
 
 from lowering.ir import Axes, Axis, Dot, Load, Stage, Store, Value, walk, without
 from lowering.ir.dtypes import arithmetic_type
-from lowering.schedules import Tiling
+from lowering.schedule import Tiling
 from lowering.targets.cpu.nests import Nest, ending_with
 from lowering.targets.cpu.product.grouping import picker
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from lowering.ir import Axes, Dot, Index, without
-from lowering.schedules import Tiling
+from lowering.schedule import Tiling
 from lowering.sizes import exact_quotient, product
 from lowering.targets.cpu.code import c_size
 from lowering.targets.cpu.loops import Loops

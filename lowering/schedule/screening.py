@@ -12,14 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from lowering.ir import (
-    MAX,
     MIN,
-    SUM,
     Axis,
-    Broadcast,
-    Buffer,
     Cast,
+    Component,
     Const,
+    Fold,
     Gather,
     Index,
     Iota,
@@ -28,16 +26,16 @@ from lowering.ir import (
     Map,
     Positions,
     Reduce,
-    Store,
     TopK,
     Value,
     ordered,
     volume,
     walk,
 )
-from lowering.ir.index import PART
+from lowering.ir.folds import SOFTMAX, Term, values_of
 from lowering.ir.rewrite import Rewriter
-from lowering.passes.broadcast import insert_broadcasts
+from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
+from lowering.schedule.split import store_densely
 from lowering.sizes import Size, Sizes, ceil_div, contiguous_strides, exact_quotient, least
 
 SHORTEST_GROUP, LONGEST_GROUP = 32, 1024
@@ -47,12 +45,11 @@ READ_AGAIN = 32  # one part in so many of a row, where the shortest group allows
 @dataclass(frozen=True)
 class _Softmax:
     topk: TopK
-    peak: Reduce
-    total: Reduce
+    fold: Fold
 
     @property
     def logits(self) -> Value:
-        return self.peak.value
+        return self.fold.value
 
     @property
     def column(self) -> Axis:
@@ -60,9 +57,8 @@ class _Softmax:
 
 
 def screen(kernel: Kernel, sizes: Sizes, longer_than: int) -> list[Kernel] | None:
-    """The two kernels, if this one has that form. The first has a row axis named `part`."""
-    plain = Rewriter(change=lambda _, new: new.value if isinstance(new, Broadcast) else new)
-    kernel = replace(kernel, stores=tuple(map(plain, kernel.stores)))
+    """The two kernels, if this one has that form. The first is partial."""
+    kernel = without_broadcasts(kernel)
     softmax = _recognise(kernel)
     if not softmax or sizes.at_most(volume(softmax.topk.over), longer_than):
         return None
@@ -74,8 +70,7 @@ def screen(kernel: Kernel, sizes: Sizes, longer_than: int) -> list[Kernel] | Non
         return None
     summary = _summarise(softmax, width, kernel)
     values, positions = _select(softmax, width, summary)
-    wanted = (v for v in kernel.values if isinstance(v, Positions) and v.topk is softmax.topk)
-    found: dict[Value, Value] = dict.fromkeys(wanted, positions)
+    found = dict.fromkeys(kernel.results_of(softmax.topk), positions)
     rewrite = Rewriter(change=(found | {softmax.topk: values}).get)
     selection = replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
     return [insert_broadcasts(summary), insert_broadcasts(selection)]
@@ -83,20 +78,14 @@ def screen(kernel: Kernel, sizes: Sizes, longer_than: int) -> list[Kernel] | Non
 
 def _recognise(kernel: Kernel) -> _Softmax | None:
     match kernel.stages:
-        case [Reduce() as peak, Reduce() as total, TopK(largest=True) as topk, *later] if topk.rank:
-            softmax = _Softmax(topk, peak, total)
-        case _:
-            return None
-    match total.value:
-        case Map("exp", (Map("sub", operands),)) if operands == (softmax.logits, peak):
-            column = softmax.column
+        case [Fold() as fold, TopK(largest=True) as topk, *later] if topk.rank:
+            softmax = _Softmax(topk, fold)
         case _:
             return None
     downstream = walk(kernel.stores, stop=lambda value: value is topk)
     holds = (
-        (peak.reducer, total.reducer) == (MAX, SUM)
-        and peak.over == total.over == (column,)
-        and not any(set(topk.over) & set(v.axes) or v in (peak, total) for v in downstream)
+        (fold.folder, fold.over) == (SOFTMAX, (softmax.column,))
+        and not any(set(topk.over) & set(v.axes) or v is fold for v in downstream)
         and not any(set(topk.over) & set(stage.over) for stage in later)
         and not any(isinstance(value, Gather) for value in walk([topk]))
         and not any(isinstance(v, Gather) and isinstance(v.value, Positions) for v in downstream)
@@ -121,21 +110,16 @@ def _is_monotonic(value: Value, softmax: _Softmax) -> bool:
 
 def _summarise(softmax: _Softmax, width: int, kernel: Kernel) -> Kernel:
     column = softmax.column
-    part = Axis(ceil_div(column.size, width), PART, serial=-1)
+    part = Axis.of_parts(ceil_div(column.size, width))
     is_even = exact_quotient(column.size, width) is not None
     limit = None if is_even else least(width, column.size - width * part.symbol)
     within = Axis(width, column.name, limit, column.serial)
     logits = Rewriter({column: Index({part: width, within: 1})})(softmax.logits)
-    highest, lowest = (Reduce((within,), logits, reducer) for reducer in (MAX, MIN))
-    is_empty = Map("eq", (highest, Const(-math.inf, logits.dtype)))
-    shift = Map("where", (is_empty, Const(0.0, logits.dtype), highest))
-    total = Reduce((within,), Map("exp", (Map("sub", (logits, shift)),)), SUM)
-    layout = (*softmax.peak.axes, part)
-    shape = tuple(axis.size for axis in layout)
-    stores = tuple(
-        Store(Buffer(logits.dtype, shape, contiguous_strides(shape)), Index.flat(layout), value)
-        for value in (highest, lowest, total)
-    )
+    x = Term((logits,), (within,))
+    peak, total = values_of(SOFTMAX.summarise(x, x.lifted(1).sum()))
+    layout = (*softmax.fold.axes, part)
+    summary = (peak, Reduce((within,), logits, MIN), total)
+    stores = tuple(store_densely(value, layout) for value in summary)
     return Kernel(stores, ordered(layout), kernel.origins)
 
 
@@ -143,12 +127,11 @@ def _select(softmax: _Softmax, width: int, summary: Kernel) -> tuple[Value, Valu
     """What takes the place of the topk and of its positions."""
     topk, length = softmax.topk, softmax.column.size
     outer, groups = topk.over[:-1], Axis(ceil_div(length, width), "groups")
-    place = Index.flat((*softmax.peak.axes, groups))
+    place = Index.flat((*softmax.fold.axes, groups))
     highest, lowest, totals = (Load(buffer, place) for buffer in summary.outputs)
-    peak = Reduce((groups,), highest, MAX)
-    rescaled = Map("mul", (totals, Map("exp", (Map("sub", (highest, peak)),))))
-    total = Reduce((groups,), rescaled, SUM)
-    statistics: dict[Value, Value] = {softmax.peak: peak, softmax.total: total}
+    state = values_of(SOFTMAX.merge(*(Term((each,), (groups,)) for each in (highest, totals))))
+    components = (v for v in walk([topk.value]) if isinstance(v, Component))
+    statistics: dict[Value, Value] = {each: state[each.number] for each in components}
 
     def score_of(logit: Value) -> Value:
         replaced = {softmax.logits: logit, **statistics}
@@ -183,7 +166,7 @@ def _at(value: Value, at: dict[Axis, Index], statistics: dict[Value, Value]) -> 
     """The value at positions that are data."""
 
     def change(old: Value, new: Value) -> Value:
-        if isinstance(old, Reduce):
+        if old in statistics:
             over = tuple(axis for axis in old.axes if axis in at)
             index = Index.offset(
                 map(at.__getitem__, over), contiguous_strides(a.size for a in over)

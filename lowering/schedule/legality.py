@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from lowering.ir import Dot, Gather, Kernel, Stage, TopK, stages_used, volume, without
+from lowering.ir import Dot, Fold, Gather, Kernel, Stage, TopK, stages_used, volume, without
+from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
-from lowering.schedules import phases
+from lowering.schedule import Placement
 from lowering.sizes import Size, Sizes
 
 DEEPEST_RECOMPUTED = 128  # past this depth, a score costs less to load than to compute again
@@ -15,15 +16,31 @@ class FusionLimits:
     on_chip: int  # the most elements that a stage's result may have per row, its ranks aside
     enough_rows: int  # the fewest rows that keep the device busy
     small_work: int  # up to this many elements, one launch fewer beats keeping the device busy
+    longest_row: int = 1 << 14  # that several passes find at hand
+
+
+def with_folds_lowered(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> Kernel:
+    """A fold goes online where a second pass would fetch its row again, or multiply again."""
+    placement = Placement(kernel)
+
+    def is_online(fold: Fold) -> bool:
+        products = [dot for dot in kernel.dots if dot in stages_used(fold.operands)]
+        if any(placement.passes_over(dot) > 1 for dot in products):
+            return False
+        return sizes.hint(volume(fold.over)) > (limits.on_chip if products else limits.longest_row)
+
+    return lower_folds(kernel, is_online)
 
 
 def check_structure(kernel: Kernel) -> None:
-    """Refuse what the IR does not allow."""
-    dots = [stage for stage in kernel.stages if isinstance(stage, Dot)]
-    if len(dots) > 1:
+    """Refuse what no target can tile yet."""
+    if len(kernel.dots) > 1:
         raise Refusal("a kernel holds one product")
-    if dots and stages_used(dots[0].operands):
-        raise Refusal("the operands of a product must be ready before it starts")
+    for dot in kernel.dots:
+        if stages_used(dot.operands):
+            raise Refusal("the operands of a product must be ready before it starts")
+        if dot.groups and (len(kernel.stages) > 1 or not set(dot.axes) <= set(kernel.rows)):
+            raise Refusal("a grouped product shares its kernel only with elementwise work")
     for value in kernel.values:
         if isinstance(value, Gather) and not set(value.over) <= set(value.value.axes):
             raise Refusal("it gathers from a result that is partly broadcast")
@@ -31,18 +48,20 @@ def check_structure(kernel: Kernel) -> None:
 
 def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     """Refuse a fusion that would cost more than the memory traffic that it saves."""
-    dot = kernel.dot
-    reducers = [stage for stage in kernel.stages if stage is not dot]
+    kernel = with_folds_lowered(kernel, limits, sizes)
+    placement = Placement(kernel)
+    reducers = placement.resident
     if not reducers:
         if any(without(store.axes, kernel.rows) for store in kernel.stores):
             raise Refusal("the results have different shapes")
         return
-    if dot and not any(dot in stages_used(stage.operands) for stage in reducers):
-        raise Refusal("a product shares its kernel only with reductions of it")
-    if dot and any(set(dot.axes) <= set(store.axes) for store in kernel.stores):
-        raise Refusal("the product is written to memory anyway")
-    if dot and _is_recomputed(dot, kernel, limits, sizes):
-        raise Refusal("a deep product would be computed again for each pass over it")
+    for dot in kernel.dots:
+        if not any(dot in stages_used(stage.operands) for stage in kernel.stages):
+            raise Refusal("a product shares its kernel only with reductions of it")
+        if any(set(dot.axes) <= set(store.axes) for store in kernel.stores):
+            raise Refusal("the product is written to memory anyway")
+        if _is_recomputed(dot, placement, limits, sizes):
+            raise Refusal("a deep product would be computed again for each pass over it")
     per_row = [_results_per_row(stage, kernel) for stage in reducers]
     if not all(sizes.at_most(count, limits.on_chip) for count in per_row):
         raise Refusal("the result of a stage would not fit on chip")
@@ -60,12 +79,9 @@ def _results_per_row(stage: Stage, kernel: Kernel) -> Size:
     return volume(without(stage.axes, (*kernel.rows, *ranks)))
 
 
-def _is_recomputed(dot: Dot, kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> bool:
-    operands = (
-        [x for member in phase.members for x in member.operands] for phase in phases(kernel)
-    )
+def _is_recomputed(dot: Dot, placement: Placement, limits: FusionLimits, sizes: Sizes) -> bool:
     return (
-        sum(dot in stages_used(each) for each in operands) > 1
+        placement.passes_over(dot) > 1
         and sizes.hint(volume(dot.over)) > DEEPEST_RECOMPUTED
-        and sizes.hint(_results_per_row(dot, kernel)) > limits.on_chip
+        and sizes.hint(_results_per_row(dot, placement.kernel)) > limits.on_chip
     )

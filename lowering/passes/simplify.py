@@ -14,7 +14,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def fold(value: Value) -> Value:
+def simplify(value: Value) -> Value:
     match value:
         case Cast(Const(number), dtype) if _converts_exactly(number, dtype):
             return Const(held_by(number, dtype), dtype)

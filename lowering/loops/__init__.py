@@ -1,0 +1,42 @@
+"""The loop IR: a kernel and its schedule as loops, which is what targets print."""
+
+from lowering.loops.builder import build_loops
+from lowering.loops.nodes import (
+    Address,
+    Compute,
+    Count,
+    Finish,
+    Loop,
+    LoopKernel,
+    Mask,
+    Move,
+    Multiply,
+    Note,
+    Pick,
+    Read,
+    Recall,
+    Resume,
+    RunLoop,
+    Section,
+    Slots,
+    Span,
+    Spread,
+    Start,
+    State,
+    Statement,
+    Survey,
+    Suspend,
+    Update,
+    Var,
+    Window,
+    Write,
+    statements,
+)
+from lowering.loops.visitor import Visitor
+
+__all__ = [
+    "Address", "Compute", "Count", "Finish", "Loop", "LoopKernel", "Mask", "Move", "Multiply",
+    "Note", "Pick", "Read", "Recall", "Resume", "RunLoop", "Section", "Slots", "Span", "Spread",
+    "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var", "Visitor", "Window",
+    "Write", "build_loops", "statements",
+]  # fmt: skip

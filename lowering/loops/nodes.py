@@ -1,0 +1,282 @@
+"""The statements of the loop IR. In them, hoisting, masks, broadcasts and addresses are settled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from lowering.ir import Axes, Axis, Kernel, Stage, Value
+from lowering.schedule import IndexSequence, Level, Place, Sweep
+from lowering.schedule.indexing import Access, ProductMapping, Sequences
+from lowering.sizes import Size
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    """What one instruction covers of a value: a vector, a block or a tile. It is set once."""
+
+    value: Value
+    sequences: Sequences
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(self.sequences)
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    pass
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Span(Statement):
+    """The positions along an axis that the statements after it cover. Those exist below `length`."""
+
+    axis: Axis
+    sequence: IndexSequence
+    length: Size
+
+
+Mask = tuple[Span, ...]  # the spans, among those that matter, of which some positions may not exist
+
+
+@dataclass(frozen=True, eq=False)
+class Address:
+    """A number for each position: the sum of a constant, sequences and scaled lookups."""
+
+    access: Access
+    spans: dict[Axis, Span]  # for each of the access's sequences
+    lookups: dict[Var, Size]
+
+    def stride(self, axis: Axis | None) -> Size:
+        return self.access.sequences[axis].stride if axis in self.access.sequences else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The part of a place that one statement touches."""
+
+    place: Place
+    address: Address
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Slots:
+    """Memory for the states of a stage that comes back to each of its results several times."""
+
+    count: Size
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What a stage carries from one piece of its operands to the next."""
+
+    stage: Stage
+    sweep: Sweep
+    piece: Sequences  # what each update covers, along the axes that are kept and those reduced
+    is_carried: bool  # through a loop, or else there is only one update
+    mapping: ProductMapping | None = None  # of a product
+    slots: Slots | None = None
+    slot: Size = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Statement):
+    """The operation of `result.value`, on operands that all have its axes.
+
+    The mask says which positions may fail a check.
+    """
+
+    result: Var
+    operands: tuple[Var, ...]
+    mask: Mask = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Spread(Statement):
+    """A broadcast: `source`, repeated along these axes."""
+
+    result: Var
+    source: Var
+    along: Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Count(Statement):
+    """The numbers of an address themselves."""
+
+    result: Var
+    address: Address
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Statement):
+    """Positions that do not exist hold anything, or 0 if they are `zeroed`."""
+
+    result: Var
+    window: Window
+    zeroed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Statement):
+    """Elements of `source`, by an address that counts in row-major order over the axes `over`."""
+
+    result: Var
+    source: Var
+    over: Axes
+    address: Address
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Statement):
+    """Where several programs would write the same, only the one with all of `repeats` 0 does."""
+
+    window: Window
+    source: Var
+    repeats: tuple[Size, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Move(Statement):
+    """A copy between two places, by a routine."""
+
+    destination: Window
+    source: Window
+
+
+@dataclass(frozen=True, eq=False)
+class Start(Statement):
+    state: State
+
+
+@dataclass(frozen=True, eq=False)
+class Resume(Statement):
+    """Takes a state from its slot."""
+
+    state: State
+
+
+@dataclass(frozen=True, eq=False)
+class Suspend(Statement):
+    """Leaves a state in its slot."""
+
+    state: State
+
+
+@dataclass(frozen=True, eq=False)
+class Recall(Statement):
+    """One number of a `Carry`'s state."""
+
+    result: Var
+    state: State
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Statement):
+    """Gives a stage one more piece, or a `Carry` its next state.
+
+    What `padding` rules out must not count. `rows` is the mask of the axes that are kept.
+    """
+
+    state: State
+    operands: tuple[Var | Window, ...]
+    padding: Mask = ()
+    rows: Mask = ()
+    positions: Address | None = None  # of a topk's elements
+    is_survey: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(Statement):
+    """Adds `first x second` to a product: to its state, or to `sums` if it has a place.
+
+    Each factor has the mask of what must count as 0 in it. The sums hold nothing yet while all of
+    `resumes` are 0.
+    """
+
+    state: State
+    first: Var | Window
+    second: Var | Window
+    masks: tuple[Mask, Mask]
+    sums: Window | None
+    resumes: tuple[Size, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Finish(Statement):
+    """Sets the results that are in use, or else writes all results to their places."""
+
+    state: State
+    results: tuple[Var, ...] = ()
+    windows: tuple[Window, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Note(Statement):
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Compound(Statement):
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Compound):
+    """Visits the pieces of a level. If that is a `Grid`, each may go to a program of its own."""
+
+    level: Level
+
+
+@dataclass(frozen=True, eq=False)
+class RunLoop(Loop):
+    """Visits the runs of equal `choices`. It sets `level.valid` to the length, and `choice`."""
+
+    choices: Window
+    choice: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Section(Compound):
+    """A sweep that takes these steps. No `Var` passes in or out.
+
+    If it has a `key`, it runs only when that differs from the last time.
+    """
+
+    sweep: Sweep
+    steps: tuple[Level, ...]
+    key: Size | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Survey(Compound):
+    """Runs for as long as the state asks to see its operand again."""
+
+    state: State
+
+
+@dataclass(frozen=True, eq=False)
+class LoopKernel:
+    kernel: Kernel
+    grid: tuple[Level, ...]  # of the loops that programs share out, the outermost first
+    body: Body
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    """In order, each before those inside it."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Compound):
+            yield from statements(statement.body)

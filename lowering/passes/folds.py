@@ -1,0 +1,79 @@
+"""Lowers each `Fold` to the stages that targets have: over the whole row, or tile by tile."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from lowering.ir import (
+    Carry,
+    Cast,
+    Component,
+    Const,
+    Fold,
+    Gather,
+    Index,
+    Iota,
+    Kernel,
+    Map,
+    Piece,
+    Previous,
+    Result,
+    Stage,
+    Value,
+    volume,
+)
+from lowering.ir.folds import Term, values_of
+from lowering.ir.rewrite import Rewriter
+from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
+
+
+def lower_folds(kernel: Kernel, is_online: Callable[[Fold], bool] = lambda _: False) -> Kernel:
+    """An online fold reads its row once, and carries its state from one tile to the next.
+
+    Any other takes a pass for each reduction in its formulas, which costs less if the row is at
+    hand, and lets later work share what they compute.
+    """
+    folds = [stage for stage in kernel.stages if isinstance(stage, Fold)]
+    if not folds:
+        return kernel
+    online = {(fold.folder, fold.over) for fold in folds if fold.over and is_online(fold)}
+
+    def change(_: Value, value: Value) -> Value:
+        if isinstance(value, Component) and isinstance(fold := value.stage, Fold):
+            state = _carried if (fold.folder, fold.over) in online else _at_once
+            return rewrite(state(fold)[value.number])
+        return gather_from_stages(value)
+
+    rewrite = Rewriter(change=change)
+    stores = tuple(map(rewrite, without_broadcasts(kernel).stores))
+    return insert_broadcasts(replace(kernel, stores=stores))
+
+
+def gather_from_stages(value: Value) -> Value:
+    """A gather from a formula of stages becomes that formula of gathers."""
+    if not isinstance(value, Gather) or isinstance(value.value, Stage | Result):
+        return value
+    if set(value.over).isdisjoint(value.value.axes):
+        return value.value
+    assert isinstance(value.value, Map)
+    return value.value.map_parts(lambda operand: gather_from_stages(replace(value, value=operand)))
+
+
+def _at_once(fold: Fold) -> tuple[Value, ...]:
+    x = Term((fold.value,), fold.over)
+    if any(axis.limit is not None for axis in fold.over):
+        count = x.lifted(1).sum()
+    elif isinstance(length := volume(fold.over), int):
+        count = x.lifted(length)
+    else:
+        count = Term((Cast(Iota(Index(constant=length)), fold.dtype),), fold.over)
+    return values_of(fold.folder.summarise(x, count))
+
+
+def _carried(fold: Fold) -> tuple[Value, ...]:
+    piece, ones = (Piece(x, fold.over, fold.folder) for x in (fold.value, Const(1.0, fold.dtype)))
+    initial = fold.folder.init(fold.dtype)
+    previous = [Previous(piece, number) for number in range(len(initial))]
+    count = Term((ones,), fold.over).sum()
+    updated = fold.folder.update(previous, Term((piece,), fold.over), count)
+    carry = Carry(fold.over, updated, initial)
+    return tuple(Component(carry, number) for number in range(len(initial)))

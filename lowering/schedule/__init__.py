@@ -1,0 +1,12 @@
+"""How a kernel's work is laid out, stated apart from what it computes."""
+
+from lowering.schedule.arrangement import Array, Pass, Place, Sweep
+from lowering.schedule.constraints import Constraint, Grid, MatrixUnit, Runs, Tiling, Vector, Whole
+from lowering.schedule.indexing import Indexing, IndexSequence, Level
+from lowering.schedule.placement import Phase, Placement
+from lowering.schedule.schedule import Schedule
+
+__all__ = [
+    "Array", "Constraint", "Grid", "IndexSequence", "Indexing", "Level", "MatrixUnit", "Pass",
+    "Phase", "Place", "Placement", "Runs", "Schedule", "Sweep", "Tiling", "Vector", "Whole",
+]  # fmt: skip
