@@ -10,6 +10,7 @@ from lowering.ir.kernel import Kernel
 from lowering.ir.ops import OPS
 from lowering.ir.values import (
     Broadcast,
+    Buffer,
     Carry,
     Cast,
     Component,
@@ -45,19 +46,44 @@ def interpret(
     return [run.results[store] for store in kernel.stores]
 
 
-def _memory(tensor: torch.Tensor) -> torch.Tensor:
+def flat_memory(tensor: torch.Tensor) -> torch.Tensor:
     """The elements that a tensor spans, as one row."""
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((last + 1,), (1,))
 
 
-class _Run:
-    """Every result has one dimension for each axis of the kernel, of size 1 if it lacks it."""
+class AxisTensors:
+    """Tensors that have one dimension for each axis of a kernel, of size 1 if they lack it."""
 
-    def __init__(self, kernel: Kernel, inputs: Sequence[torch.Tensor], sizes: Sizes) -> None:
-        self.axes = kernel.axes
+    def __init__(self, axes: Axes, sizes: Sizes) -> None:
+        self.axes = axes
         self.sizes = sizes
-        self.memory = dict(zip(kernel.inputs, map(_memory, inputs), strict=True))
+
+    def allocate(self, buffer: Buffer) -> torch.Tensor:
+        layout = ([*map(self.sizes.value, part)] for part in (buffer.shape, buffer.strides))
+        return torch.empty_strided(*layout, dtype=buffer.dtype)
+
+    def dims(self, axes: Iterable[Axis]) -> list[int]:
+        return [self.axes.index(axis) for axis in axes]
+
+    def flatten(self, x: torch.Tensor, over: Axes) -> torch.Tensor:
+        """Move the axes to one new last dimension."""
+        kept = [1 if axis in over else n for axis, n in zip(self.axes, x.shape, strict=True)]
+        return x.permute(self.dims((*without(self.axes, over), *over))).reshape(*kept, -1)
+
+    def ranking(self, topk: TopK, row: torch.Tensor, exists: torch.Tensor, k: int) -> torch.Tensor:
+        """Where the best k of flattened rows are, along the rank axis."""
+        order = row.argsort(dim=-1, descending=topk.largest, stable=True)
+        later = ~exists * 2 + (row.isnan() != topk.nan_first)
+        order = order.gather(-1, later.gather(-1, order).argsort(dim=-1, stable=True))
+        order = order[..., torch.arange(k).clamp(max=row.shape[-1] - 1)]
+        return order.transpose(-1, self.dims([topk.rank])[0] if topk.rank else -1)[..., 0]
+
+
+class _Run(AxisTensors):
+    def __init__(self, kernel: Kernel, inputs: Sequence[torch.Tensor], sizes: Sizes) -> None:
+        super().__init__(kernel.axes, sizes)
+        self.memory = dict(zip(kernel.inputs, map(flat_memory, inputs), strict=True))
         self.initial = {
             previous: stage.initial[previous.number]
             for stage in kernel.stages
@@ -109,23 +135,16 @@ class _Run:
                 row = self.flatten(self.whole(source, over), over)
                 return torch.take_along_dim(row, self.index(index)[..., None], -1)[..., 0]
             case Store(buffer, index, stored):
-                layout = ([*map(self.sizes.value, part)] for part in (buffer.shape, buffer.strides))
-                output = torch.empty_strided(*layout, dtype=buffer.dtype)
-                _memory(output)[self.index(index)] = self.whole(stored, value.axes)
+                output = self.allocate(buffer)
+                flat_memory(output)[self.index(index)] = self.whole(stored, value.axes)
                 return output
         raise TypeError(f"{type(value).__name__} is not a value of a kernel")
 
     def topk(self, topk: TopK) -> torch.Tensor:
         values = self.whole(topk.value, topk.over)
         row = self.flatten(values, topk.over)
-        order = row.argsort(dim=-1, descending=topk.largest, stable=True)
-        later = self.flatten(~self.inside(topk.over).expand(values.shape), topk.over) * 2
-        later = later + (row.isnan() != topk.nan_first)
-        order = order.gather(-1, later.gather(-1, order).argsort(dim=-1, stable=True))
-        order = order[..., : self.sizes.value(topk.k)]
-        self.positions[topk] = order.transpose(-1, self.dims([topk.rank])[0] if topk.rank else -1)[
-            ..., 0
-        ]
+        exists = self.flatten(self.inside(topk.over).expand(values.shape), topk.over)
+        self.positions[topk] = self.ranking(topk, row, exists, self.sizes.value(topk.k))
         return torch.take_along_dim(row, self.positions[topk][..., None], -1)[..., 0]
 
     def dot(self, dot: Dot) -> torch.Tensor:
@@ -139,19 +158,11 @@ class _Run:
         every, kept = self.dims(self.axes), self.dims(without(self.axes, dot.over))
         return torch.einsum(left, every, right, every, kept).reshape(self.shape(dot.axes))
 
-    def dims(self, axes: Iterable[Axis]) -> list[int]:
-        return [self.axes.index(axis) for axis in axes]
-
     def shape(self, axes: Axes) -> list[int]:
         return [self.sizes.value(axis.size) if axis in axes else 1 for axis in self.axes]
 
     def whole(self, value: Value, axes: Axes) -> torch.Tensor:
         return self.results[value].expand(self.shape((*value.axes, *axes)))
-
-    def flatten(self, x: torch.Tensor, over: Axes) -> torch.Tensor:
-        """Move the axes to one new last dimension."""
-        kept = [1 if axis in over else n for axis, n in zip(self.axes, x.shape, strict=True)]
-        return x.permute(self.dims((*without(self.axes, over), *over))).reshape(*kept, -1)
 
     def count(self, axis: Axis) -> torch.Tensor:
         return torch.arange(self.sizes.value(axis.size)).view(self.shape((axis,)))

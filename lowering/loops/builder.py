@@ -41,6 +41,7 @@ from lowering.loops.nodes import (
 )
 from lowering.loops.scopes import Scopes
 from lowering.loops.values import Values
+from lowering.loops.verifier import verify_loops
 from lowering.schedule import (
     Constraint,
     Grid,
@@ -63,7 +64,9 @@ def build_loops(schedule: Schedule) -> LoopKernel:
             builder.run(each)
     levels = (program.levels(c.axis)[-1] for c in schedule.program if isinstance(c, Grid))
     grid = tuple(level for level in levels if level.counter != 0)
-    return LoopKernel(schedule.placement.kernel, grid, builder.scopes.body)
+    loops = LoopKernel(schedule.placement.kernel, grid, builder.scopes.body)
+    verify_loops(loops)
+    return loops
 
 
 class _Builder:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import torch
 
@@ -31,7 +32,25 @@ class Var:
 
 @dataclass(frozen=True, eq=False)
 class Statement:
-    pass
+    @cached_property
+    def windows_used(self) -> list[Window]:
+        return [part for part in self._parts if isinstance(part, Window)]
+
+    @cached_property
+    def addresses(self) -> list[Address]:
+        own = (part for part in self._parts if isinstance(part, Address))
+        return [*own, *(window.address for window in self.windows_used)]
+
+    @property
+    def inputs(self) -> list[Var]:
+        """Those that it reads itself, lookups included."""
+        lookups = (var for address in self.addresses for var in address.lookups)
+        return [*(part for part in self._parts if isinstance(part, Var)), *lookups]
+
+    @cached_property
+    def _parts(self) -> list[object]:
+        read = (getattr(self, x.name) for x in fields(self) if x.name not in ("result", "results"))
+        return [each for part in read for each in (part if type(part) is tuple else (part,))]
 
 
 Body = tuple[Statement, ...]

@@ -1,16 +1,20 @@
-"""What a nest carries through its reduced axes: how it starts, takes a vector, and finishes."""
+"""Prints the state of each kind of stage: how it starts, takes a vector, and finishes."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 
-from lowering.ir import SUM, Axis, Index, Reduce, Stage, TopK
+from lowering.ir import SUM, Carry, Reduce, TopK
 from lowering.ir.dtypes import NAMES
-from lowering.sizes import Size
-from lowering.targets.cpu.code import c_size, literal
-from lowering.targets.cpu.expressions import Expressions
-from lowering.targets.cpu.places import Place
+from lowering.loops import State, Update, Var, Window
+from lowering.sizes import Size, product
+from lowering.targets.cpu.costs import Costs, Method
+from lowering.targets.cpu.expressions import ExpressionPrinter
+from lowering.targets.cpu.staging import CpuSweep
+from lowering.targets.cpu.text import c_size, literal
+
+LONG_SUM = 512  # additions in each lane
 
 
 @dataclass(frozen=True)
@@ -41,135 +45,197 @@ class Order:
         return f"{'largest' if self.largest else 'smallest'}_{self.element}{nan}"
 
 
-def pool_size(k: Size, lanes: int) -> Size:
-    """In keys, as `POOL` in `select.h`."""
-    return 2 * (3 * k + 4 * lanes)
-
-
-@dataclass(eq=False)
 class Accumulator(ABC):
-    stage: Stage
-    lane: Axis | None
-    values: Place
-    positions: Place | None = None
+    """`name` is the C expression for the state that is in use."""
+
     is_small = True  # enough to be copied into registers
 
-    @property
-    def folds(self) -> bool:
-        """Whether the lanes hold parts of one result."""
-        return self.lane is None or self.lane in self.stage.over
+    def __init__(self, state: State, printer: ExpressionPrinter, costs: Costs) -> None:
+        assert isinstance(state.sweep, CpuSweep)
+        self.stage, self.lane = state.stage, state.sweep.lane
+        self.printer, self.code, self.costs = printer, printer.code, costs
+        self.folds = self.lane is None or self.lane in state.stage.over  # the lanes, at the end
+        self.name = ""
 
     @property
     @abstractmethod
     def type(self) -> str: ...
 
-    def start(self, slot: str) -> str:
-        return f"{self.type}_start()"
+    def start(self, state: State) -> None:
+        self.declare(f"{self.type}_start()")
 
-    def declare(self, state: str) -> str:
-        return f"{self.type} {state} = {self.start('0')};"
-
-    @abstractmethod
-    def add(self, nest: Expressions, state: str) -> None: ...
+    def declare(self, first: str) -> None:
+        self.name = self.code.name("state")
+        self.code(f"{self.type} {self.name} = {first};")
 
     @abstractmethod
-    def finish(self, nest: Expressions, state: str) -> None: ...
+    def update(self, update: Update) -> None: ...
+
+    @abstractmethod
+    def finish(self, *results: Window) -> None: ...
+
+    def vector(self, operand: Var | Window) -> str:
+        assert isinstance(operand, Var)
+        return self.printer.get(operand)
 
 
-@dataclass(eq=False)
 class Reduction(Accumulator):
     stage: Reduce
-    is_long: bool = False
 
     @property
     def type(self) -> str:
         stage = self.stage
-        cascades = self.is_long and stage.reducer is SUM and stage.dtype == torch.float32
+        is_long = self.costs.vectors(stage.over, None, self.lane) > LONG_SUM
+        is_long |= not all(isinstance(axis.size, int) for axis in stage.over)
+        cascades = is_long and stage.reducer is SUM and stage.dtype == torch.float32
         return f"{'long_' * cascades}{stage.reducer.name}_{NAMES[stage.dtype]}"
 
-    def add(self, nest: Expressions, state: str) -> None:
-        dtype, vector = self.stage.dtype, nest.get(self.stage.value)
-        if self.folds and nest.count != "LANES":
+    def update(self, update: Update) -> None:
+        dtype, vector = self.stage.dtype, self.vector(update.operands[0])
+        if (count := self.printer.lanes_in_use(update.padding)) != "LANES":
             identity = f"splat_{NAMES[dtype]}({literal(self.stage.reducer.identity(dtype), dtype)})"
-            vector = f"where_{NAMES[dtype]}(first_lanes({nest.count}), {vector}, {identity})"
-        nest.code(f"{self.type}_add(&{state}, {vector});")
+            vector = f"where_{NAMES[dtype]}(first_lanes({count}), {vector}, {identity})"
+        self.code(f"{self.type}_add(&{self.name}, {vector});")
 
-    def finish(self, nest: Expressions, state: str) -> None:
-        result = f"{self.type}_lanes(&{state})"
+    def finish(self, *results: Window) -> None:
+        lanes = f"{self.type}_lanes(&{self.name})"
         combine = f"{self.stage.reducer.combine}_{NAMES[self.stage.dtype]}"
-        nest.write(self.values, f"across({combine}, {result})" if self.folds else result)
+        self.printer.store(results[0], f"across({combine}, {lanes})" if self.folds else lanes)
 
 
-@dataclass(eq=False)
-class Selection(Accumulator):
+class OnlineFold(Accumulator):
+    stage: Carry
+
+    @property
+    def type(self) -> str:
+        name = f"carried_{len(self.stage.initial)}_{NAMES[self.stage.dtype]}"
+        vectors = f"v{NAMES[self.stage.dtype]} numbers[{len(self.stage.initial)}]"
+        self.printer.types[name] = f"struct {{ {vectors}; }}"
+        return name
+
+    def number(self, number: int) -> str:
+        return f"{self.name}.numbers[{number}]"
+
+    def start(self, state: State) -> None:
+        dtype = self.stage.dtype
+        initial = (f"splat_{NAMES[dtype]}({literal(x, dtype)})" for x in self.stage.initial)
+        self.declare(f"{{{{{', '.join(initial)}}}}}")
+
+    def update(self, update: Update) -> None:
+        for number, operand in enumerate(update.operands):
+            self.code(f"{self.number(number)} = {self.vector(operand)};")
+
+    def finish(self, *results: Window) -> None:
+        for number, window in enumerate(results):
+            self.printer.store(window, self.number(number))
+
+
+class Search(Accumulator):
     stage: TopK
 
     @property
     def order(self) -> str:
         return Order.of(self.stage).name
 
-    def position(self, nest: Expressions) -> str:
-        return nest.start(Index.flat(self.stage.over))
-
-    def write(self, nest: Expressions, best: str) -> None:
-        assert self.positions
-        nest.write(self.values, f"{self.order}_values({best}.key, {best}.tag)")
-        nest.write(self.positions, f"{self.order}_positions({best}.tag)")
-
-
-class Best(Selection):
     @property
     def type(self) -> str:
         return f"{self.order}_best"
 
-    def add(self, nest: Expressions, state: str) -> None:
-        positions = nest.iota(Index.flat(self.stage.over), torch.int32)
-        count = nest.count if self.folds else "LANES"
-        nest.code(f"{self.type}_add(&{state}, {nest.get(self.stage.value)}, {positions}, {count});")
+    def offered(self, update: Update) -> str:
+        """The vector, and the position of its first lane."""
+        assert update.positions
+        return f"{self.vector(update.operands[0])}, {c_size(update.positions.access.offset)}"
 
-    def finish(self, nest: Expressions, state: str) -> None:
+    def candidates(self, pools: Size) -> str:
+        return self.printer.reserve("candidates", Order.of(self.stage).key, pools * self.pool_size)
+
+    @property
+    def pool_size(self) -> Size:
+        """In keys, as `POOL` in `select.h`."""
+        return 2 * (3 * self.stage.k + 4 * self.costs.lanes)
+
+    def pointers(self, results: tuple[Window, ...]) -> str:
+        return ", ".join(map(self.printer.pointer, results))
+
+
+class Best(Search):
+    def update(self, update: Update) -> None:
+        assert update.positions
+        positions = self.printer.numbers(update.positions, torch.int32)
+        arguments = f"{self.vector(update.operands[0])}, {positions}"
+        count = self.printer.lanes_in_use(update.padding)
+        self.code(f"{self.type}_add(&{self.name}, {arguments}, {count});")
+
+    def finish(self, *results: Window) -> None:
         if self.folds:
-            nest.code(f"{self.type}_fold(&{state});")
-        self.write(nest, state)
+            self.code(f"{self.type}_fold(&{self.name});")
+        self.printer.store(results[0], f"{self.order}_values({self.name}.key, {self.name}.tag)")
+        self.printer.store(results[1], f"{self.order}_positions({self.name}.tag)")
 
 
-class Network(Best):
-    def declare(self, state: str) -> str:
-        k = self.stage.k
-        return f"{self.type} {state}[{k}]; {self.order}_clear({state}, {k});"
+class Network(Search):
+    def start(self, state: State) -> None:
+        self.name, k = self.code.name("state"), self.stage.k
+        self.code(f"{self.type} {self.name}[{k}]; {self.order}_clear({self.name}, {k});")
 
-    def add(self, nest: Expressions, state: str) -> None:
-        vector = nest.get(self.stage.value)
-        nest.code(f"{self.order}_insert({state}, {self.stage.k}, {vector}, {self.position(nest)});")
+    def update(self, update: Update) -> None:
+        self.code(f"{self.order}_insert({self.name}, {self.stage.k}, {self.offered(update)});")
 
-    def finish(self, nest: Expressions, state: str) -> None:
-        rank = self.stage.rank
-        assert rank
-        with nest.stepping(rank) as (ranked, counter):
-            self.write(ranked, f"{state}[{counter}]")
+    def finish(self, *results: Window) -> None:
+        stride = c_size(results[0].address.stride(self.stage.rank))
+        arguments = f"{self.name}, {self.stage.k}, {self.pointers(results)}, {stride}"
+        self.code(f"{self.order}_write_ranks({arguments});")
 
 
-@dataclass(eq=False)
-class Pool(Selection):
-    memory: str = ""
-    slot_size: Size = 0
+class Pool(Search):
     is_small = False
 
     @property
     def type(self) -> str:
         return f"{self.order}_{'pool' if self.folds else 'pools'}"
 
-    def start(self, slot: str) -> str:
-        offset = "" if slot == "0" else f" + {slot} * ({c_size(self.slot_size)})"
-        return f"{self.type}_start({self.memory}{offset}, {c_size(self.stage.k)})"
+    def start(self, state: State) -> None:
+        pools = 1 if self.folds else self.costs.lanes
+        memory = self.candidates(pools * (state.slots.count if state.slots else 1))
+        if state.slot != 0:
+            memory += f" + ({c_size(state.slot * pools * self.pool_size)})"
+        self.declare(f"{self.type}_start({memory}, {c_size(self.stage.k)})")
 
-    def add(self, nest: Expressions, state: str) -> None:
-        arguments = f"{nest.get(self.stage.value)}, {self.position(nest)}, {nest.count}"
-        nest.code(f"{self.type}_add(&{state}, {arguments});")
+    def update(self, update: Update) -> None:
+        count = self.printer.lanes_in_use((*update.padding, *update.rows))
+        self.code(f"{self.type}_add(&{self.name}, {self.offered(update)}, {count});")
 
-    def finish(self, nest: Expressions, state: str) -> None:
-        assert self.positions
-        results = ", ".join(place.address(nest.tile) for place in (self.values, self.positions))
-        if self.lane and not self.folds:
-            results += f", {c_size(self.values.index.stride(self.lane))}, {nest.count}"
-        nest.code(f"{self.type}_finish(&{state}, {results});")
+    def finish(self, *results: Window) -> None:
+        arguments = self.pointers(results)
+        if not self.folds:
+            stride, count = (
+                results[0].address.stride(self.lane),
+                self.printer.lanes_in_use(results[0].mask),
+            )
+            arguments += f", {c_size(stride)}, {count}"
+        self.code(f"{self.type}_finish(&{self.name}, {arguments});")
+
+
+class RowSearch(Search):
+    """One call does all, so there is no state."""
+
+    def start(self, state: State) -> None:
+        pass
+
+    def update(self, update: Update) -> None:
+        (row,) = update.operands
+        assert isinstance(row, Window)
+        length = product(row.address.spans[axis].sequence.valid for axis in self.stage.over)
+        self._row = f"{self.printer.pointer(row)}, {c_size(length)}, {c_size(self.stage.k)}"
+
+    def finish(self, *results: Window) -> None:
+        arguments = f"{self._row}, {self.candidates(1)}, {self.pointers(results)}"
+        self.code(f"{self.order}_of_row({arguments});")
+
+
+def accumulator_for(state: State, printer: ExpressionPrinter, costs: Costs) -> Accumulator:
+    assert isinstance(state.sweep, CpuSweep)
+    if not state.sweep.method:
+        return (Reduction if isinstance(state.stage, Reduce) else OnlineFold)(state, printer, costs)
+    kinds = {Method.BEST: Best, Method.NETWORK: Network, Method.POOL: Pool, Method.ROW: RowSearch}
+    return kinds[state.sweep.method](state, printer, costs)

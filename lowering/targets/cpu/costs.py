@@ -1,16 +1,15 @@
-"""Rough costs in cycles, by which a nest picks the axis in its lanes and a topk its method."""
+"""Rough costs in cycles, by which a bundle picks the axis in its lanes and a topk its method."""
 
 import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from lowering.ir import OPS, Axes, Axis, Map, Stage, Value, without
+from lowering.schedule import Indexing, Place
 from lowering.sizes import Size, Sizes, ceil_div, is_static
-from lowering.targets.cpu.expressions import needed
-from lowering.targets.cpu.nests import Nest
-from lowering.targets.cpu.places import Place, Tile
+from lowering.targets.cpu.bundles import Bundle
+from lowering.targets.cpu.places import needed, unit_axis
 
-TYPICAL = 256  # the least that a dynamic size is planned for, since one kernel serves all sizes
 MOST_TRANSPOSED = 1 << 14  # elements per row
 MOST_RANKS_IN_REGISTERS = 16
 TRANSPOSITION = 4  # per vector
@@ -33,18 +32,20 @@ class Costs:
         self._rows = rows
 
     def estimate(self, size: Size) -> int:
-        return int(size) if is_static(size) else max(self._sizes.hint(size), TYPICAL)
+        return self._sizes.hint(size)
 
-    def volume(self, axes: Iterable[Axis], tile: Tile | None = None) -> int:
-        return math.prod(self.estimate(tile.extent(a) if tile else a.size) for a in axes)
+    def volume(self, axes: Iterable[Axis], tile: Indexing | None = None) -> int:
+        if not tile:
+            return math.prod(self.estimate(axis.size) for axis in axes)
+        return math.prod(min(self.estimate(tile.extent(a)), self.estimate(a.size)) for a in axes)
 
-    def vectors(self, axes: Axes, tile: Tile, lane: Axis | None) -> int:
+    def vectors(self, axes: Axes, tile: Indexing | None, lane: Axis | None) -> int:
         along = ceil_div(self.volume([lane], tile), self.lanes) if lane in axes else 1
         return along * self.volume((axis for axis in axes if axis is not lane), tile)
 
-    def transposes(self, place: Place, tile: Tile, lane: Axis | None) -> bool:
+    def transposes(self, place: Place, tile: Indexing, lane: Axis | None) -> bool:
         """Whether to turn the tile round in scratch memory, rather than gather each vector."""
-        unit = place.unit_axis(tile)
+        unit = unit_axis(place, tile)
         if lane is None or unit is None or place.index.lookups:
             return False
         sides = (self.volume([unit], tile), self.volume([lane], tile))
@@ -56,11 +57,11 @@ class Costs:
 
     def sweep(
         self,
-        nest: Nest,
+        bundle: Bundle,
         roots: Sequence[Value],
         written: Iterable[Place],
         places: Mapping[Value, Place],
-        tile: Tile,
+        tile: Indexing,
         lanes: Iterable[Axis],
     ) -> dict[Axis | None, float]:
         """The cost of computing the roots and writing them, with each of the axes in the lanes."""
@@ -72,33 +73,37 @@ class Costs:
         candidates: list[Axis | None] = [axis for axis in lanes if tile.extent(axis) != 1]
         costs: dict[Axis | None, float] = {}
         for lane in reversed(candidates or [None]):  # the innermost wins a tie
-            vectors = self.vectors(nest.axes, tile, lane)
+            vectors = self.vectors(bundle.axes, tile, lane)
             costs[lane] = vectors * (work + sum(self._access(p, tile, lane) for p in written))
             for place, is_hoisted in read.items():
                 if lane and self.transposes(place, tile, lane):
                     squares = (
                         self.vectors(place.index.axes, tile, a)
-                        for a in (lane, place.unit_axis(tile))
+                        for a in (lane, unit_axis(place, tile))
                     )
                     costs[lane] += vectors + TRANSPOSITION * max(squares)
                 else:
                     times = self.vectors(place.index.axes, tile, lane) if is_hoisted else vectors
                     costs[lane] += times * self._access(place, tile, lane)
-            if lane in nest.over:
-                costs[lane] += FOLD * len(nest.stages) * self.volume(nest.kept, tile)
+            if lane in bundle.over:
+                costs[lane] += FOLD * len(bundle.stages) * self.volume(bundle.kept, tile)
         return costs
 
     def choose(
-        self, nest: Nest, places: Mapping[Value, Place], tile: Tile, is_streamed: bool = False
+        self,
+        bundle: Bundle,
+        places: Mapping[Value, Place],
+        tile: Indexing,
+        is_streamed: bool = False,
     ) -> tuple[Axis | None, Method | None]:
-        written = [places[store] for store in nest.stores]
-        sweeps = self.sweep(nest, nest.roots, written, places, tile, nest.axes)
-        topk = nest.topk
+        written = [places[store] for store in bundle.stores]
+        sweeps = self.sweep(bundle, bundle.roots, written, places, tile, bundle.axes)
+        topk = bundle.topk
         if topk is None or topk.k == 1:
             return min(sweeps, key=sweeps.__getitem__), Method.BEST if topk else None
         methods = [Method.POOL, *([] if is_streamed else [Method.ROW, Method.NETWORK])]
         options = {
-            (lane, method): cost + self._selecting(nest, tile, lane, method)
+            (lane, method): cost + self._selecting(bundle, tile, lane, method)
             for lane, cost in (sweeps | {None: 2 * self.lanes * max(sweeps.values())}).items()
             for method in methods
         }
@@ -112,20 +117,22 @@ class Costs:
             return 200 + (20 + 160 / self.lanes) * k + (8 if spills else 3) * length / self.lanes
         return 300 + 40 * k * (1 + math.log(max(length / k, 1))) + length / self.lanes
 
-    def _selecting(self, nest: Nest, tile: Tile, lane: Axis | None, method: Method) -> float:
-        assert nest.topk
-        k, rows = nest.topk.k, self.volume(nest.kept, tile)
-        is_along_row = lane is None or lane is nest.over[-1]
+    def _selecting(
+        self, bundle: Bundle, tile: Indexing, lane: Axis | None, method: Method
+    ) -> float:
+        assert bundle.topk
+        k, rows = bundle.topk.k, self.volume(bundle.kept, tile)
+        is_along_row = lane is None or lane is bundle.over[-1]
         if method is Method.NETWORK:
-            if lane not in nest.kept or not is_static(k) or k > MOST_RANKS_IN_REGISTERS:
+            if lane not in bundle.kept or not is_static(k) or k > MOST_RANKS_IN_REGISTERS:
                 return math.inf
-            rows = self.vectors(nest.kept, tile, lane) * self.lanes
-        elif not (is_along_row or (method is Method.POOL and lane in nest.kept)):
+            rows = self.vectors(bundle.kept, tile, lane) * self.lanes
+        elif not (is_along_row or (method is Method.POOL and lane in bundle.kept)):
             return math.inf
-        share = self.volume(nest.over, tile) / self.volume(nest.over)
-        return rows * share * self.per_row(method, self.volume(nest.over), self.estimate(k))
+        share = self.volume(bundle.over, tile) / self.volume(bundle.over)
+        return rows * share * self.per_row(method, self.volume(bundle.over), self.estimate(k))
 
-    def _access(self, place: Place, tile: Tile, lane: Axis | None) -> float:
+    def _access(self, place: Place, tile: Indexing, lane: Axis | None) -> float:
         if lane is None or lane not in place.index.axes:
             return 0.5
         is_gathered = any(lane in lookup.axes for lookup in place.index.lookups)

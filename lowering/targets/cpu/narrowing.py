@@ -17,17 +17,24 @@ from lowering.ir import (
     volume,
 )
 from lowering.sizes import Size, Sizes, is_static
+from lowering.targets.cpu.text import lane_type
 
 INT32_MAX = 2**31 - 1
 ROOMY = 2**26  # assumed of a dynamic size, which leaves room for sums of several
 
 
-def narrow_values(kernel: Kernel, sizes: Sizes) -> frozenset[Value]:
-    bounds: dict[Value, float] = {}  # on the magnitude
-    for value in kernel.values:
-        if value.dtype == torch.int64 and (bound := _bound(value, bounds, sizes)) <= INT32_MAX:
-            bounds[value] = bound
-    return frozenset(bounds)
+class Narrowing:
+    """Says which type the lanes hold a value in."""
+
+    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
+        bounds: dict[Value, float] = {}  # on the magnitude
+        for value in kernel.values:
+            if value.dtype == torch.int64 and (bound := _bound(value, bounds, sizes)) <= INT32_MAX:
+                bounds[value] = bound
+        self._narrow = frozenset(bounds)
+
+    def __call__(self, value: Value) -> torch.dtype:
+        return torch.int32 if value in self._narrow else lane_type(value.dtype)
 
 
 def _bound(value: Value, bounds: dict[Value, float], sizes: Sizes) -> float:

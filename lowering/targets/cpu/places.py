@@ -1,91 +1,77 @@
 """Where the values of one task lie: in the user's tensors, or in the thread's scratch memory."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import torch
 
-from lowering.ir import Axes, Axis, Index, Kernel, Load, Store, Value
-from lowering.schedule import Constraint
-from lowering.schedule.indexing import Indexing
-from lowering.sizes import Size, contiguous_strides, is_static, normal, product, round_up
-from lowering.targets.cpu.code import Code, c_size, element_name
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The piece of the iteration space that the constraints so far leave."""
-
-    constraints: tuple[Constraint, ...]
-
-    @cached_property
-    def indexing(self) -> Indexing:
-        return Indexing([], self.constraints)
-
-    def within(self, constraints: Iterable[Constraint]) -> Tile:
-        return Tile((*self.constraints, *constraints))
-
-    def extent(self, axis: Axis) -> Size:
-        """The most positions that the tile covers."""
-        return self.indexing.sequence(axis).size
-
-    def valid(self, axis: Axis) -> Size:
-        return self.indexing.sequence(axis).valid
-
-    def volume(self, axes: Iterable[Axis]) -> Size:
-        return product(map(self.extent, axes))
-
-    def relative(self, axes: Sequence[Axis], strides: Sequence[Size]) -> Index:
-        """An index that is 0 at the tile's first position."""
-        starts = (self.indexing.sequence(axis).start for axis in axes)
-        origin = sum(start * stride for start, stride in zip(starts, strides, strict=True))
-        return Index(dict(zip(axes, strides, strict=True)), -origin)
-
-
-@dataclass(frozen=True)
-class Place:
-    pointer: str
-    dtype: torch.dtype
-    index: Index
-    padded: Axis | None = None  # along which whole vectors may be read and written
-
-    def address(self, tile: Tile) -> str:
-        """Of the tile's first element, lookups aside."""
-        offset = normal(tile.indexing.access(self.index).offset)
-        return self.pointer if offset == 0 else f"{self.pointer} + ({c_size(offset)})"
-
-    def unit_axis(self, tile: Tile) -> Axis | None:
-        """The axis along which the tile's elements are neighbours."""
-        strides = self.index.strides.items()
-        return next((axis for axis, s in strides if s == 1 and tile.extent(axis) != 1), None)
+from lowering.ir import (
+    Axes,
+    Axis,
+    Broadcast,
+    Gather,
+    Index,
+    Kernel,
+    Load,
+    Previous,
+    Stage,
+    Store,
+    Value,
+    walk,
+)
+from lowering.schedule import Array, Indexing, Place
+from lowering.sizes import Size, contiguous_strides, is_static, product, round_up
 
 
 def memory_places(kernel: Kernel) -> dict[Value, Place]:
     accesses = (value for value in kernel.values if isinstance(value, Load | Store))
-    return {v: Place(kernel.buffer_names[v.buffer], v.buffer.dtype, v.index) for v in accesses}
+    return {access: Place(access.buffer, access.index) for access in accesses}
+
+
+def unit_axis(place: Place, tile: Indexing) -> Axis | None:
+    """The axis along which the tile's elements are neighbours."""
+    strides = place.index.strides.items()
+    return next((axis for axis, s in strides if s == 1 and tile.extent(axis) != 1), None)
+
+
+def gathered(gather: Gather, source: Place) -> Place:
+    """The place of a gather from `source`, in which its axes lie in row-major order."""
+    rest = {axis: s for axis, s in source.index.strides.items() if axis not in gather.over}
+    step = source.index.stride(gather.over[-1]) if gather.over else 0
+    return Place(source.memory, Index(rest, source.index.constant) + gather.index * step)
+
+
+def needed(roots: Iterable[Value], places: Mapping[Value, Place]) -> list[Value]:
+    """What a sweep has to compute or read to get the roots, each after its operands."""
+    found: dict[Value, None] = {}
+
+    def is_given(value: Value) -> bool:
+        return value in found or value in places or isinstance(value, Stage | Previous)
+
+    def visit(value: Value) -> None:
+        for each in walk([value], stop=is_given):
+            if each in places and each not in found:
+                for lookup in places[each].index.lookups:
+                    visit(lookup)
+            found[each] = None
+
+    for root in roots:
+        visit(root)
+    return [value for value in found if not isinstance(value, Broadcast)]
 
 
 class Scratch:
-    """Cuts a thread's memory into arrays, each of which has a vector of room past its end."""
+    """Lays out arrays, each of which has a vector of room past its end."""
 
-    def __init__(self, code: Code, lanes: int) -> None:
-        self._code = code
+    def __init__(self, lanes: int) -> None:
         self._lanes = lanes
-        self.arrays: list[tuple[str, str, str]] = []  # type, name and count
+        self._names: Counter[str] = Counter()
 
-    def reserve(self, stem: str, c_type: str, count: Size) -> str:
-        name = self._code.name(stem)
-        self.arrays.append((c_type, name, c_size(count)))
-        return name
-
-    def array(
+    def place(
         self,
         stem: str,
         dtype: torch.dtype,
-        tile: Tile,
+        tile: Indexing,
         layout: Axes,
         dense: bool = False,
         spare: bool = False,
@@ -95,9 +81,10 @@ class Scratch:
         is_padded = bool(layout) and not dense
         if is_padded:
             shape[-1] = self._padded(shape[-1] + spare * self._lanes)
-        name = self.reserve(stem, element_name(dtype), product(shape) + self._lanes)
+        array = Array(f"{stem}{self._names[stem]}", dtype, product(shape) + self._lanes)
+        self._names[stem] += 1
         index = tile.relative(layout, contiguous_strides(shape))
-        return Place(name, dtype, index, layout[-1] if is_padded else None)
+        return Place(array, index, layout[-1] if is_padded else None)
 
     def _padded(self, length: Size) -> Size:
         length = round_up(length, self._lanes)

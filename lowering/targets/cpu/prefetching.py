@@ -1,15 +1,15 @@
-"""How far ahead a nest asks for memory. Processors lose a stream at every page and every jump."""
+"""How far ahead a sweep asks for memory. Processors lose a stream at every page and every jump."""
 
 from lowering.ir import Axes
+from lowering.schedule import Indexing, Place
 from lowering.sizes import Size, ceil_div, normal
 from lowering.targets.cpu.costs import Costs
-from lowering.targets.cpu.places import Place, Tile
 
 AHEAD_BYTES = 6 << 10
 LARGE_BYTES = 1 << 20
 
 
-def lookahead(place: Place, tile: Tile, order: Axes, costs: Costs) -> Size | None:
+def lookahead(place: Place, tile: Indexing, order: Axes, costs: Costs) -> Size | None:
     """In elements, for loops in this order within the tile. None if the tensor is small."""
     index, itemsize = place.index, place.dtype.itemsize
     if index.lookups or costs.volume(index.axes) * itemsize < LARGE_BYTES:

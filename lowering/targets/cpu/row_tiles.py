@@ -1,16 +1,14 @@
-"""How many rows a task takes, in a kernel without a product."""
+"""How many rows a task takes, and how much of them at a time, in a kernel without a product."""
 
 import math
-from itertools import filterfalse
 
-from lowering.ir import Axis, Kernel, Load, Stage, walk, without
-from lowering.ir.index import is_part
+from lowering.ir import Axis, Carry, Kernel, Load, Stage, walk, without
+from lowering.schedule import Indexing
 from lowering.sizes import ceil_div, is_static, product, round_up
+from lowering.targets.cpu.bundles import Bundle
 from lowering.targets.cpu.costs import Costs, Method
-from lowering.targets.cpu.expressions import needed
 from lowering.targets.cpu.machine import Machine
-from lowering.targets.cpu.nests import Nest
-from lowering.targets.cpu.places import Tile, memory_places
+from lowering.targets.cpu.places import memory_places, needed, unit_axis
 
 TASK_ELEMENTS = 4096  # so that a task's passes find its rows in the first-level cache
 PAGE = 1024  # elements of each row, when a task reduces down its columns
@@ -18,22 +16,24 @@ SQUARE = 64  # the side of a task that reads one way and writes the other
 LARGE_TABLE = 1 << 18  # elements
 
 
-def row_tiles(kernel: Kernel, nests: list[Nest], costs: Costs, machine: Machine) -> dict[Axis, int]:
-    """Whole vectors along the rows that the largest nests want in their lanes, then more rows.
+def row_tiles(
+    kernel: Kernel, bundles: list[Bundle], costs: Costs, machine: Machine
+) -> dict[Axis, int]:
+    """Whole vectors along the rows that the largest bundles want in their lanes, then more rows.
 
     The axes come in the order of the tasks, from the outermost.
     """
-    largest = max(costs.volume(nest.axes) for nest in nests)
-    heavy = [nest for nest in nests if 2 * costs.volume(nest.axes) > largest]
-    per_row = max(costs.volume(without(nest.axes, kernel.rows)) for nest in nests)
+    largest = max(costs.volume(bundle.axes) for bundle in bundles)
+    heavy = [bundle for bundle in bundles if 2 * costs.volume(bundle.axes) > largest]
+    per_row = max(costs.volume(without(bundle.axes, kernel.rows)) for bundle in bundles)
     wanted = _wanted(kernel, heavy, per_row, costs, machine)
     # Tasks that gather from the same part of a table follow one another, while it is in the cache.
     shared = {
-        axis for nest in heavy for table in tables(nest, costs) for axis in table.index.strides
+        axis for bundle in heavy for table in tables(bundle, costs) for axis in table.index.strides
     }
-    rows = sorted(kernel.rows, key=lambda axis: not (is_part(axis) or axis in shared))
+    rows = sorted(kernel.rows, key=lambda axis: not (axis.is_part or axis in shared))
     tiles = dict.fromkeys(rows, 1)
-    free = sorted(filterfalse(is_part, reversed(rows)), key=lambda axis: axis not in wanted)
+    free = sorted((a for a in reversed(rows) if not a.is_part), key=lambda axis: axis not in wanted)
     tiles |= {axis: _even(axis, wanted.get(axis, 1), costs.lanes) for axis in free}
     for axis in free:
         room = TASK_ELEMENTS // (per_row * math.prod(tiles.values()))
@@ -41,11 +41,23 @@ def row_tiles(kernel: Kernel, nests: list[Nest], costs: Costs, machine: Machine)
     return tiles
 
 
-def tables(nest: Nest, costs: Costs) -> list[Load]:
-    """The large tensors of which the nest reads single elements, at positions that are data."""
+def piece_tiles(folds: list[Carry], rows: dict[Axis, int], costs: Costs) -> dict[Axis, int]:
+    """Pieces that an online fold's sweeps find in the cache, and that outweigh a merge."""
+    tiles: dict[Axis, int] = {}
+    for fold in folds:
+        kept = math.prod(rows.get(axis) or costs.estimate(axis.size) for axis in fold.axes)
+        room = max(TASK_ELEMENTS // kept, SQUARE)
+        for axis in sorted(fold.over, key=lambda axis: -axis.serial):
+            tiles.setdefault(axis, _even(axis, room, costs.lanes))
+            room = max(room // tiles[axis], 1)
+    return tiles
+
+
+def tables(bundle: Bundle, costs: Costs) -> list[Load]:
+    """The large tensors of which the bundle reads single elements, at positions that are data."""
     return [
         value
-        for value in walk(nest.roots, stop=lambda value: isinstance(value, Stage))
+        for value in walk(bundle.roots, stop=lambda value: isinstance(value, Stage))
         if isinstance(value, Load)
         and 1 in value.index.lookups.values()
         and costs.estimate(product(value.buffer.shape)) > LARGE_TABLE
@@ -53,19 +65,19 @@ def tables(nest: Nest, costs: Costs) -> list[Load]:
 
 
 def _wanted(
-    kernel: Kernel, nests: list[Nest], per_row: int, costs: Costs, machine: Machine
+    kernel: Kernel, bundles: list[Bundle], per_row: int, costs: Costs, machine: Machine
 ) -> dict[Axis | None, int]:
-    places, whole = memory_places(kernel), Tile(())
+    places, whole = memory_places(kernel), Indexing()
     wanted: dict[Axis | None, int] = {}
-    for nest in nests:
-        lane, method = costs.choose(nest, places, whole)
-        read = [places[value] for value in needed(nest.roots, places) if value in places]
-        turned = {place.unit_axis(whole) for place in read if costs.transposes(place, whole, lane)}
+    for bundle in bundles:
+        lane, method = costs.choose(bundle, places, whole)
+        read = [places[value] for value in needed(bundle.roots, places) if value in places]
+        turned = {unit_axis(place, whole) for place in read if costs.transposes(place, whole, lane)}
         if turned or method is Method.NETWORK:
             wanted |= dict.fromkeys([lane, *turned], SQUARE if per_row == 1 else costs.lanes)
         elif per_row > 1:
             cached = max(machine.cache_bytes // 16 // per_row // SQUARE, 1) * SQUARE
-            is_read_once = len(nests) == 1 and method is not Method.POOL
+            is_read_once = len(bundles) == 1 and method is not Method.POOL
             wanted.setdefault(lane, PAGE if is_read_once else min(cached, PAGE))
         else:
             wanted.setdefault(lane, costs.lanes)

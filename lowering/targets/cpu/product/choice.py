@@ -3,25 +3,20 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import filterfalse
 from itertools import product as pairings
 
 from lowering.ir import Axis, Dot, Value, volume, without
-from lowering.ir.index import is_part
 from lowering.refusal import Refusal
 from lowering.sizes import ceil_div
+from lowering.targets.cpu.bundles import Bundle
 from lowering.targets.cpu.costs import TRANSPOSITION, Costs, Method
-from lowering.targets.cpu.nests import Nest, product_is_read_once
-from lowering.targets.cpu.product.grouping import picker
 from lowering.targets.cpu.product.plan import Form, ProductPlan, unit_axes
 from lowering.targets.cpu.product.tiling import Tiler
 
 COPY = 8  # cycles per vector that comes from memory
 
 
-def plan_product(tiler: Tiler, nests: list[list[Nest]]) -> ProductPlan:
-    readers = [nest for phase in nests for nest in phase if nest.reads_product]
-    can_stream = product_is_read_once(tiler.kernel, nests)
+def plan_product(tiler: Tiler, readers: list[Bundle], can_stream: bool) -> ProductPlan:
     plans = [
         plan
         for plan in map(tiler.tiled, _roles(tiler.dot))
@@ -33,10 +28,12 @@ def plan_product(tiler: Tiler, nests: list[list[Nest]]) -> ProductPlan:
 
 
 def _roles(dot: Dot) -> Iterator[ProductPlan]:
-    if lookup := picker(dot):
-        for right in dot.right_axes:
-            yield ProductPlan(dot.left, dot.right, lookup.axes[0], right, False, picker=lookup)
-    lefts, rights = (filterfalse(is_part, axes) for axes in (dot.left_axes, dot.right_axes))
+    lefts, rights = ([a for a in side if not a.is_part] for side in (dot.left_axes, dot.right_axes))
+    if dot.groups:  # each run of rows is packed, and meets its matrix where that lies
+        yield from (
+            ProductPlan(dot.left, dot.right, *two, False) for two in pairings(lefts, rights)
+        )
+        return
     for left, right, resident in pairings(lefts, rights, (False, True)):
         yield ProductPlan(dot.right, dot.left, right, left, resident)
         yield ProductPlan(dot.left, dot.right, left, right, resident)
@@ -48,19 +45,19 @@ def _fits(tiler: Tiler, plan: ProductPlan) -> bool:
     return tiler.sizes.at_most(volume(without(axes, rows)), 4 * tiler.cache // rows_per_task)
 
 
-def _keeps_order(plan: ProductPlan, readers: list[Nest]) -> bool:
+def _keeps_order(plan: ProductPlan, readers: list[Bundle]) -> bool:
     """Whether streamed tiles can show each topk its elements in order, as its ties need."""
-    orders = {nest.over for nest in readers if nest.topk}
+    orders = {bundle.over for bundle in readers if bundle.topk}
     outer = {axis for over in orders for axis in over[:-1]}
     stepped = set(without((*plan.panel.axes, *plan.scalars.axes), (plan.rows, plan.columns)))
     return not outer or (len(orders) == 1 and outer <= stepped)
 
 
-def _cycles(tiler: Tiler, readers: list[Nest], plan: ProductPlan) -> float:
+def _cycles(tiler: Tiler, readers: list[Bundle], plan: ProductPlan) -> float:
     costs = tiler.costs
     columns = costs.volume([plan.columns])
     vectors = costs.volume(tiler.dot.axes) / columns * ceil_div(columns, costs.lanes)
-    reading = sum(_reading(tiler, plan, nest, vectors) for nest in readers)
+    reading = sum(_reading(tiler, plan, bundle, vectors) for bundle in readers)
     return _multiplying(tiler, plan, vectors) + _fetching(tiler, plan) + reading
 
 
@@ -103,18 +100,18 @@ def _copying(costs: Costs, factor: Value, along: Axis | None) -> float:
     return _vectors(costs, factor) * (COPY + turning + gathering)
 
 
-def _reading(tiler: Tiler, plan: ProductPlan, nest: Nest, vectors: float) -> float:
-    """What the layout of the sums costs a nest."""
+def _reading(tiler: Tiler, plan: ProductPlan, bundle: Bundle, vectors: float) -> float:
+    """What the layout of the sums costs a bundle."""
     costs, side_by_side = tiler.costs, plan.sums_layout(tiler.dot)[-1]
-    is_across = any(unit_axes(store) - {side_by_side} for store in nest.stores)
+    is_across = any(unit_axes(store) - {side_by_side} for store in bundle.stores)
     cycles = vectors * TRANSPOSITION if is_across else 0.0
-    if nest.over and not {plan.rows, plan.columns} & set(nest.over):
+    if bundle.over and not {plan.rows, plan.columns} & set(bundle.over):
         cycles += 3 * vectors  # each sum goes to an accumulator in memory
-    if nest.topk and nest.topk.k != 1:
-        length, k = costs.volume(nest.over), costs.estimate(nest.topk.k)
+    if bundle.topk and bundle.topk.k != 1:
+        length, k = costs.volume(bundle.over), costs.estimate(bundle.topk.k)
         options = [costs.per_row(Method.POOL, length, k)]
         if plan.is_resident:
-            turning = 0 if side_by_side in nest.over else TRANSPOSITION * length / costs.lanes
+            turning = 0 if side_by_side in bundle.over else TRANSPOSITION * length / costs.lanes
             options.append(costs.per_row(Method.ROW, length, k) + turning)
-        cycles += costs.volume(nest.kept) * min(options)
+        cycles += costs.volume(bundle.kept) * min(options)
     return cycles

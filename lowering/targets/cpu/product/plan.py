@@ -7,9 +7,8 @@ import torch
 
 from lowering.ir import Axes, Axis, Dot, Load, Stage, Store, Value, walk, without
 from lowering.ir.dtypes import arithmetic_type
-from lowering.schedule import Tiling
-from lowering.targets.cpu.nests import Nest, ending_with
-from lowering.targets.cpu.product.grouping import picker
+from lowering.schedule import MatrixUnit, Tiling, Vector
+from lowering.targets.cpu.bundles import Bundle, ending_with
 
 
 class Form(enum.Enum):
@@ -32,7 +31,6 @@ class ProductPlan:
     tile_depth: int | None = None
     keeps_panel: bool = True  # whole in depth, for the next tile
     form: Form = Form.PLAIN
-    picker: Value | None = None  # picks the scalars' matrix for each column of a grouped product
 
     @property
     def stored_type(self) -> torch.dtype:
@@ -47,22 +45,29 @@ class ProductPlan:
     def reads_scalars_in_place(self, dot: Dot) -> bool:
         return self.scalars.dtype == self.stored_type and lies_along(self.scalars, dot, dot.over[0])
 
+    def matrix_unit(self, dot: Dot, lanes: int) -> MatrixUnit:
+        """What the registers hold of the sums, and one step of the depth."""
+        width, depth = (1, lanes) if self.form is Form.ALONG_DEPTH else (lanes, 1)
+        return MatrixUnit(
+            rows=(Vector(self.rows, self.block[0]),),
+            columns=(Vector(self.columns, self.block[1] * width),),
+            depth=(Vector(dot.over[-1], 2 if self.form is Form.PAIRED else depth),),
+        )
+
     def tile(self, axis: Axis) -> int | None:
         return {self.rows: self.tile_rows, self.columns: self.tile_columns}.get(axis, 1)
 
 
-def stream_order(plan: ProductPlan, axes: Axes, nests: list[Nest]) -> list[Tiling]:
+def stream_order(plan: ProductPlan, axes: Axes, readers: list[Bundle]) -> list[Tiling]:
     """The panel's axes go outermost, except that a topk must see each of its rows in order."""
-    ranked = next((nest.over for nest in nests if nest.topk and nest.reads_product), ())
+    ranked = next((bundle.over for bundle in readers if bundle.topk), ())
     ordered = [*sorted(without(axes, ranked), key=lambda a: a not in plan.panel.axes), *ranked]
     return [Tiling(axis, size) for axis in ordered if axis in axes and (size := plan.tile(axis))]
 
 
 def lies_along(operand: Value, dot: Dot, axis: Axis) -> bool:
     """Whether the product can use the user's tensor as it is, stepping along `axis`."""
-    if not isinstance(operand, Load) or len(dot.over) != 1:
-        return False
-    if not operand.index.lookups.keys() <= {picker(dot)}:
+    if not isinstance(operand, Load) or len(dot.over) != 1 or operand.index.lookups:
         return False
     return operand.index.stride(axis) == 1
 

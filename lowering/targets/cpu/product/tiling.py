@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lowering.ir import Axis, Dot, Kernel, without
+from lowering.ir import Axis, Dot, Kernel, volume, without
 from lowering.sizes import Sizes, ceil_div, exact_quotient, is_static, round_up
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
@@ -13,6 +13,7 @@ from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, uni
 
 FEW_ROWS = 16  # with which copying the other factor would be most of the work
 SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
+DEEPEST_SHALLOW = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
 ROWS, COLUMNS = 96, 256  # of a tile, whose sums then stay near the first-level cache
 ROW_STEP = 48  # whole blocks of any height, and whole vectors if the sums are turned round
 
@@ -68,7 +69,7 @@ class Tiler:
     def _form(self, plan: ProductPlan) -> Form:
         dot, lanes = self.dot, self.costs.lanes
         is_large = {
-            axis: self.depth * self.costs.volume([axis]) > self.cache // 4 and not plan.picker
+            axis: self.depth * self.costs.volume([axis]) > self.cache // 4 and not dot.groups
             for axis in (plan.rows, plan.columns)
         }
         if (
@@ -84,6 +85,7 @@ class Tiler:
             and not plan.is_resident
             and unit_axes(plan.panel) == {plan.columns}
             and self.sizes.at_most(plan.rows.size, FEW_ROWS)
+            and self.sizes.at_most(volume(dot.over), DEEPEST_SHALLOW)
         ):
             return Form.FEW_ROWS
         is_even = len(dot.over) == 1 and exact_quotient(dot.over[0].length, 2) is not None
@@ -113,7 +115,7 @@ class Tiler:
             return ROWS, 4 * COLUMNS
         if not plan.keeps_panel:
             columns = COLUMNS
-        elif plan.picker or not plan.reads_scalars_in_place(self.dot):
+        elif self.dot.groups or not plan.reads_scalars_in_place(self.dot):
             # Each tile has scalars of its own to fetch, so wide tiles fetch less.
             columns = min(4 * self.cache // self.depth, 2 * COLUMNS)
         else:
@@ -131,7 +133,7 @@ class Tiler:
 
     def _tile_depth(self, plan: ProductPlan, columns: int) -> int | None:
         most = SHALLOW if plan.form is Form.FEW_ROWS else max(self.cache // 2 // columns, 64)
-        can_resume = len(self.dot.over) == 1 and not plan.picker
+        can_resume = len(self.dot.over) == 1 and not self.dot.groups
         if not can_resume or plan.form is Form.ALONG_DEPTH or 2 * self.depth <= 3 * most:
             return None
         return round_up(ceil_div(self.depth, ceil_div(self.depth, most)), SHALLOW)

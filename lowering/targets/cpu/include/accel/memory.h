@@ -106,6 +106,7 @@ INLINE void write_lanes(void *to, const void *vector, int n, int size) {
         return widen(v);                                                                          \
     }                                                                                             \
     INLINE V repeat_##name(const T *from) { return widen((PACKED){EACH_LANE(SAME, *from)}); }     \
+    INLINE V first_##name(const T *from) { return widen((PACKED){*from}); }                       \
     INLINE V pack_##name(const T *v) { return widen((PACKED){EACH_LANE(ELEMENT_AT, v)}); }        \
     INLINE V load_strided_##name(const T *from, i64 stride, int n) {                              \
         T v[LANES];                                                                               \
@@ -144,6 +145,14 @@ DEFINE_MEMORY(flag, flag, vu8, vbool, widen_flag, narrow_flag)
         UNROLLED for (int lane = 0; lane < LANES; lane++)                                         \
             found[lane] = table[at[lane < (n) ? lane : 0]];                                       \
         pack_##name(found);                                                                       \
+    })
+
+// How many of the first `n` elements equal the very first.
+#define run_length(elements, n)                                                                   \
+    ({                                                                                            \
+        i64 length = 1;                                                                           \
+        while (length < (n) && (elements)[length] == (elements)[0]) length++;                     \
+        length;                                                                                   \
     })
 
 // Turns `rows` x `columns` elements round, a square of vectors at a time. The rows of `to` are

@@ -1,12 +1,14 @@
 // A tile of a matrix product, on FACTOR elements. One factor is a panel whose columns fill the
 // lanes; the other has STORED elements, which are read one at a time, wherever they lie.
 //
-// Every sum runs through the depth in order, so its value does not depend on the tiling.
+// A sum runs through the depth in stretches, each from zero, since one long chain of additions
+// loses digits. The stretches are added in turn, as in a BLAS.
 #pragma once
 #include "memory.h"
 
 #define F(name) PASTE(name##_, FACTOR)
 #define FACTORS PASTE(v, FACTOR)
+#define STRETCH 512
 #define LINE (64 / (i64)sizeof(STORED))
 
 #ifdef PAIRED
@@ -44,15 +46,13 @@ typedef struct {
 } product;
 
 // The sums of `rows` rows and `vectors` vectors of columns, all held in registers.
-INLINE void multiply_block(const product p, i64 row, i64 column, const int rows, const int vectors) {
+INLINE void multiply_stretch(const product p, i64 row, i64 column, const int rows, const int vectors) {
     FACTOR *sums = p.sums + row * p.sums_stride + column;
     const STORED *scalars = p.scalars + row * p.row_stride;
     const FACTOR *panel = p.panel + column;
     FACTORS held[16][4], columns[4];
     UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int j = 0; j < vectors; j++)
-            held[i][j] = p.resumes ? F(load)(sums + i * p.sums_stride + j * LANES, LANES)
-                                   : (FACTORS){0};
+        UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = (FACTORS){0};
     for (i64 line = 0; line < p.depth; line += LINE) {
         if (p.depth_stride == 1)
             UNROLLED for (int i = 0; i < rows; i++)
@@ -68,8 +68,19 @@ INLINE void multiply_block(const product p, i64 row, i64 column, const int rows,
         }
     }
     UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int j = 0; j < vectors; j++)
-            F(store)(sums + i * p.sums_stride + j * LANES, held[i][j], LANES);
+        UNROLLED for (int j = 0; j < vectors; j++) {
+            FACTOR *to = sums + i * p.sums_stride + j * LANES;
+            F(store)(to, p.resumes ? F(load)(to, LANES) + held[i][j] : held[i][j], LANES);
+        }
+}
+
+INLINE void multiply_block(const product p, i64 row, i64 column, const int rows, const int vectors) {
+    for (i64 done = 0; done < p.depth; done += STRETCH) {
+        product part = p;
+        part.scalars += done * p.depth_stride, part.panel += done * p.panel_stride;
+        part.depth = least(STRETCH, p.depth - done), part.resumes |= done > 0;
+        multiply_stretch(part, row, column, rows, vectors);
+    }
 }
 
 INLINE void multiply_rows(const product p, i64 row, i64 columns, const int rows, const int vectors) {
@@ -84,7 +95,8 @@ INLINE void multiply_rows(const product p, i64 row, i64 columns, const int rows,
 }
 
 // The panel and the sums are padded to whole vectors.
-INLINE void multiply(const product p, i64 rows, i64 columns, const int block_rows, const int vectors) {
+INLINE void multiply(const product p, i64 rows, i64 columns, const int block_rows, const int width) {
+    const int vectors = width / LANES;
     i64 row = 0;
     for (; row + block_rows <= rows; row += block_rows)
         multiply_rows(p, row, columns, block_rows, vectors);

@@ -91,6 +91,14 @@ INLINE void O(insert)(O(best) *ranks, const int k, VALUES v, i64 position) {
     }
 }
 
+// Both results have a whole vector for each rank, `stride` apart.
+INLINE void O(write_ranks)(O(best) *ranks, const int k, ELEMENT *values, i32 *positions, i64 stride) {
+    UNROLLED for (int i = 0; i < k; i++) {
+        E(store)(values + i * stride, O(values)(ranks[i].key, ranks[i].tag), LANES);
+        store_i32(positions + i * stride, O(positions)(ranks[i].tag), LANES);
+    }
+}
+
 // A pool, for long rows: it gathers whatever passes its bar, and when it is full, it keeps the
 // best and raises the bar. So even ascending rows cost a bounded amount of work per element.
 

@@ -14,6 +14,7 @@ typedef struct {
     i64 depth;
 } product;
 
+#define STRETCH (512 * LANES)  // of the depth, summed from zero so that no digits are lost
 #define ODD(x, lane) (2 * (lane) + 1)
 
 // The sum of the lanes of each of LANES vectors.
@@ -28,20 +29,24 @@ INLINE vf32 sum_each(vf32 *v) {
 INLINE void multiply(const product p, i64 rows, i64 columns, const int height, const int width) {
     for (i64 row = 0; row < rows; row += height) {
         for (i64 column = 0; column < columns; column += width) {
-            vf32 held[LANES] = {{0}};
-            FOR_LANES(step, p.depth, {
-                UNROLLED for (int i = 0; i < height; i++) {
-                    const STORED *from = p.scalars + least(row + i, rows - 1) * p.row_stride + step;
-                    const vf32 large = PASTE(load_, STORED)(from, n);
-                    __builtin_prefetch(from + 2 * height * p.row_stride, 0, 2);
-                    UNROLLED for (int j = 0; j < width; j++) {
-                        const f32 *few = p.panel + least(column + j, columns - 1) * p.panel_stride;
-                        vf32 *sum = &held[j * height + i];
-                        *sum = fma_f32(large, load_f32(few + step, n), *sum);
+            vf32 sums = {0};
+            for (i64 done = 0; done < p.depth; done += STRETCH) {
+                vf32 held[LANES] = {{0}};
+                FOR_LANES(step, least(STRETCH, p.depth - done), {
+                    UNROLLED for (int i = 0; i < height; i++) {
+                        const STORED *from =
+                            p.scalars + least(row + i, rows - 1) * p.row_stride + done + step;
+                        const vf32 large = PASTE(load_, STORED)(from, n);
+                        __builtin_prefetch(from + 2 * height * p.row_stride, 0, 2);
+                        UNROLLED for (int j = 0; j < width; j++) {
+                            const f32 *few = p.panel + least(column + j, columns - 1) * p.panel_stride;
+                            vf32 *sum = &held[j * height + i];
+                            *sum = fma_f32(large, load_f32(few + done + step, n), *sum);
+                        }
                     }
-                }
-            });
-            const vf32 sums = sum_each(held);
+                });
+                sums += sum_each(held);
+            }
             UNROLLED for (int j = 0; j < width; j++) {
                 f32 *to = p.sums + least(column + j, columns - 1) * p.sums_stride + row;
                 __builtin_memcpy(to, (const f32 *)&sums + j * height, height * sizeof(f32));

@@ -58,6 +58,7 @@ typedef VECTOR(u8, LANES) vu8;
         sizeof(a) == sizeof(vi32), (vi32){EACH_LANE(f, x)}, (vi64){EACH_LANE(f, x)}))
 #endif
 #define convert(v, type) __builtin_convertvector(v, type)
+#define spread(v) ((__typeof__((v) + 0)){EACH_LANE(SAME, (v)[0])})
 #define LANE_NUMBERS ((vi32){EACH_LANE(FROM, 0)})
 
 // Runs the body for each vector of a range, with `n` lanes in use: a constant, except at the end.

@@ -1,0 +1,166 @@
+"""Arranges the work of a task: each bundle's lanes, method and order, and what it keeps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from lowering.ir import (
+    Axes,
+    Axis,
+    Carry,
+    Component,
+    Dot,
+    Positions,
+    Reduce,
+    Stage,
+    TopK,
+    Value,
+    walk,
+)
+from lowering.passes.broadcast import unbroadcast
+from lowering.schedule import Pass, Phase, Place, Placement, Tiling
+from lowering.sizes import contiguous_strides
+from lowering.targets.cpu.bundles import Bundle, all_bundles, bundles_of, ending_with
+from lowering.targets.cpu.costs import Method, is_costly
+from lowering.targets.cpu.places import needed
+from lowering.targets.cpu.product.arrangement import arrange_product
+from lowering.targets.cpu.product.plan import ProductPlan
+from lowering.targets.cpu.staging import CpuSweep, Staging
+
+MOST_KEPT = 1 << 16  # elements of a value that is kept for a later sweep
+
+
+class Arranger:
+    def __init__(
+        self,
+        placement: Placement,
+        tilings: Sequence[Tiling],
+        plan: ProductPlan | None,
+        task: Staging,
+    ) -> None:
+        self._placement = placement
+        self._tilings = tilings
+        self._plan = plan
+        self._task = task
+        self._costs = task.costs
+        self._unread = [root for bundle in all_bundles(placement) for root in bundle.roots]
+
+    def passes(self) -> list[Pass]:
+        """The bundles that are fed tile by tile share a pass. Each other one takes the task whole."""
+        passes = []
+        for phase in self._placement.phases:
+            bundles = bundles_of(phase)
+            fed = [each for each in bundles if not self._placement.tiled.isdisjoint(each.reads)]
+            if fed:
+                passes.append(self._streamed(phase, fed))
+            for bundle in (each for each in bundles if each not in fed):
+                passes.append(self._whole(_part(phase, [bundle]), [bundle], self._task))
+        return passes
+
+    def _streamed(self, phase: Phase, bundles: list[Bundle]) -> Pass:
+        copies = self._task.place_gathers([root for each in bundles for root in each.roots])
+        tiles = tuple(each for each in self._tilings if each.axis in phase.axes)
+        tile = self._task.within(tiles)
+        feeds = [self._whole(x, bundles_of(x), tile) for x in dict.fromkeys(phase.upstream())]
+        sweeps = [sweep for each in bundles for sweep in self._sweeps(each, tile, self._task)]
+        return Pass(_part(phase, bundles), tiles, tuple(sweeps), tuple(feeds), copies)
+
+    def _whole(self, phase: Phase, bundles: list[Bundle], tile: Staging) -> Pass:
+        if isinstance(dot := phase.members[0], Dot):
+            assert self._plan
+            return arrange_product(phase, dot, self._plan, tile)
+        copies = tile.place_gathers([root for each in bundles for root in each.roots])
+        sweeps = [sweep for each in bundles for sweep in self._sweeps(each, tile, tile)]
+        return Pass(phase, (), tuple(sweeps), copies=copies)
+
+    def _sweeps(self, bundle: Bundle, tile: Staging, outer: Staging) -> list[CpuSweep]:
+        """The results have their places in `outer`, which is `tile` unless that is streamed."""
+        for root in bundle.roots:
+            self._unread.remove(root)
+        lane, method = self._costs.choose(bundle, tile.places, tile.tile, tile is not outer)
+        kept = {
+            value: tile.place("kept", tile.held_as(value), ending_with(bundle.axes, lane))
+            for value in (self._worth_keeping(bundle) if tile is self._task else ())
+        }
+        results = {stage: _result_places(stage, lane, method, outer) for stage in bundle.stages}
+        if bundle.topk and method is Method.ROW:
+            *sweeps, last = _select_from_rows(bundle, bundle.topk, lane, kept, tile)
+        else:
+            order = self._loop_order(bundle, tile, lane, method)
+            writes = tuple((place, value) for value, place in kept.items())
+            sweeps, last = [], tile.sweep(order, lane, bundle.roots, writes=writes)
+        outer.places |= kept
+        for stage, places in results.items():
+            for result in self._placement.kernel.results_of(stage):
+                number = result.number if isinstance(result, Component) else 0
+                outer.places[result] = places[1 if isinstance(result, Positions) else number]
+        members = (*bundle.stages, *bundle.stores)
+        return [*sweeps, replace(last, members=members, results=results, method=method)]
+
+    def _loop_order(
+        self, bundle: Bundle, tile: Staging, lane: Axis | None, method: Method | None
+    ) -> Axes:
+        """States stay in registers, unless that would mean striding through memory."""
+        if not bundle.over:
+            return tile.loop_order(bundle.axes, lane, bundle.roots)
+        is_wide = lane in bundle.kept and self._costs.vectors((lane,), tile.tile, lane) > 1
+        is_long = self._costs.volume(bundle.over, tile.tile) > 16
+        if is_wide and is_long and method is not Method.NETWORK:
+            read = map(tile.places.get, needed(bundle.roots, tile.places))
+            if any(p and p.padded is None and p.index.axes == bundle.axes for p in read):
+                return ending_with(bundle.axes, *bundle.over, lane)
+        return ending_with(bundle.axes, *bundle.over)
+
+    def _worth_keeping(self, bundle: Bundle) -> list[Value]:
+        """The costly values of this bundle that a later one would otherwise compute again."""
+        places = self._task.places
+        if self._costs.volume(bundle.axes, self._task.tile) > MOST_KEPT:
+            return []
+        costly: set[Value] = set()
+        for value in needed(bundle.roots, places):
+            inherits = any(unbroadcast(operand) in costly for operand in value.operands)
+            if value not in places and value.axes == bundle.axes and (inherits or is_costly(value)):
+                costly.add(value)
+        reached = walk(self._unread, stop=lambda x: x in costly or isinstance(x, Stage))
+        return [value for value in reached if value in costly]
+
+
+def _part(phase: Phase, bundles: Sequence[Bundle]) -> Phase:
+    return replace(
+        phase, members=tuple(x for each in bundles for x in (*each.stages, *each.stores))
+    )
+
+
+def _result_places(
+    stage: Stage, lane: Axis | None, method: Method | None, tile: Staging
+) -> tuple[Place, ...]:
+    if isinstance(stage, TopK):
+        by_row = method in (Method.POOL, Method.ROW)
+        layout = ending_with(stage.axes, stage.rank, None if by_row else lane)
+        return tile.place("top", stage.dtype, layout), tile.place("positions", torch.int32, layout)
+    assert isinstance(stage, Reduce | Carry)
+    stems = [stage.reducer.name] if isinstance(stage, Reduce) else ["folded"] * len(stage.initial)
+    return tuple(tile.place(stem, stage.dtype, ending_with(stage.axes, lane)) for stem in stems)
+
+
+def _select_from_rows(
+    bundle: Bundle, topk: TopK, lane: Axis | None, kept: dict[Value, Place], tile: Staging
+) -> list[CpuSweep]:
+    """The routine needs whole rows in memory, so a sweep before it may have to put them there."""
+    scores, sweeps = unbroadcast(topk.value), []
+    rows = tile.places.get(scores)
+    if not rows or not _holds_rows(rows, topk):
+        layout = ending_with(bundle.axes, *bundle.over)
+        rows = tile.place("rows", topk.dtype, layout, dense=len(bundle.over) > 1)
+        if scores in kept:
+            kept[scores] = rows
+        writes = {rows: topk.value} | {place: value for value, place in kept.items()}
+        sweeps.append(tile.sweep(layout, lane, [topk.value], writes=tuple(writes.items())))
+    return [*sweeps, tile.routine(bundle.kept, {topk.value: rows})]
+
+
+def _holds_rows(place: Place, topk: TopK) -> bool:
+    strides = tuple(map(place.index.stride, topk.over))
+    is_plain = place.dtype == topk.dtype and not place.index.lookups
+    return is_plain and strides == contiguous_strides(axis.size for axis in topk.over)
