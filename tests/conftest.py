@@ -5,7 +5,7 @@ import torch
 
 pytest_plugins = ["tests.triton.plugin"]
 
-TARGETS = ("ir", "ir-split", "cpu", "triton", "nki")
+TARGETS = ("ir", "loops", "cpu", "triton", "nki")
 
 
 def pytest_addoption(parser):

@@ -14,7 +14,7 @@ from tests.casekit import StableTopk, difference, fresh, observe
 from tests.interpreted import InterpretedRuntime
 
 # Besides the real targets: the IR interpreter, with kernels whole or split wherever they can be.
-INTERPRETED = {"ir": 1, "ir-split": 3}
+INTERPRETED = {"ir": 1, "loops": 3}
 
 
 @dataclass

@@ -146,7 +146,7 @@ def test_some_samples_in_the_interpreter(name):
     check_some_samples(name, "ir", wanted=1)
 
 
-@pytest.mark.quick_on("ir-split", "cpu", "triton", "nki")
+@pytest.mark.quick_on("loops", "cpu", "triton", "nki")
 @pytest.mark.parametrize("name", CENTRAL)
 def test_some_samples(name, target):
     check_some_samples(name, target, wanted=4 if target in INTERPRETED else 1)

@@ -1,6 +1,6 @@
 """Random whole graphs give eager's results: in the IR interpreter, and on each target.
 
-A graph that fails on a target but not on `ir` or `ir-split` shows a fault in that target's emitter.
+A graph that fails on a target but not on `ir` or `loops` shows a fault in that target's emitter.
 `--slow` runs the long mode, whose length `--graphs` sets.
 """
 
@@ -15,7 +15,7 @@ from tests.direct import capture, fits, planned
 from tests.graphs import write_program
 
 PROGRAMS = st.randoms(use_true_random=False).map(write_program)
-QUICK = {"ir": 60, "ir-split": 60, "cpu": 8, "triton": 8, "nki": 12}
+QUICK = {"ir": 60, "loops": 60, "cpu": 8, "triton": 8, "nki": 12}
 
 
 def is_accepted(program, tensors):

@@ -48,7 +48,7 @@ def test_fuses_at_full_size(name, target):
     assert result.plan.intermediate_bytes <= INTERMEDIATE_SHARE * largest_bytes(result.module)
 
 
-@pytest.mark.quick_on("ir-split")
+@pytest.mark.quick_on("loops")
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_matches_eager(name, target):
     result, tensors = compiled(name, target, full_size=False)

@@ -140,4 +140,4 @@ product(
 product(
     "flat_scores", "multiply(", lambda a, b: (a @ b).flatten(1).topk(6), [(9, 4, 33), (33, 900)]
 )
-product("grouped", "picks", grouped, [(150, 40), (9, 70, 40), (150, 1)])
+product("grouped", "run_length(", grouped, [(150, 40), (9, 70, 40), (150, 1)])

@@ -9,10 +9,10 @@ from expecttest import assert_expected_inline
 from lowering.ir.printer import format_kernel
 from lowering.ir.verifier import InvalidKernel, verify
 from lowering.passes.broadcast import insert_broadcasts
-from lowering.schedule.legality import FusionLimits, check_fusion, check_structure
-from lowering.passes.products import demote_vector_products
+from lowering.passes.products import settle_products
 from lowering.passes.tidy_axes import coalesce, name_axes
 from lowering.refusal import Refusal
+from lowering.schedule.legality import FusionLimits, check_fusion, check_structure
 from lowering.sizes import Sizes
 from tests.lowering.kit import built, inlined, named
 
@@ -90,7 +90,7 @@ kernel(c0=3, c1=4) rows[]
 
 def test_a_product_with_a_vector_is_a_sum():
     assert_expected_inline(
-        named(demote_vector_products(inlined(torch.mv, (3, 4), (4,)))),
+        named(settle_products(inlined(torch.mv, (3, 4), (4,)), Sizes(), may_group=True)),
         """\
 kernel(r0=3, c0=4) rows[r0]
   %0: f32[r0, c0] = in0[4*r0 + c0]
@@ -98,6 +98,27 @@ kernel(r0=3, c0=4) rows[r0]
   %2: f32[r0, c0] = mul(%0, %1)
   %3: f32[r0] = sum(%2) over c0
   out0[r0] = %3""",
+    )
+
+
+def test_rows_that_each_look_up_a_matrix_make_a_grouped_product():
+    kernel = inlined(lambda x, w, e: x[:, None] @ w[e], (9, 4), (3, 4, 5), torch.zeros(9).long())
+    assert not settle_products(kernel, Sizes(), may_group=False).dots
+    assert_expected_inline(
+        named(settle_products(kernel, Sizes(), may_group=True)),
+        """\
+kernel(r0=9, r1=5, g0=3, d0=4) rows[r0, r1]
+  %0: f32[r0, d0] = in0[4*r0 + d0]
+  %1: f32[r1, g0, d0] = in1[r1 + 20*g0 + 5*d0]
+  %2: i64[r0] = in2[r0]
+  %3: i64[] = 0
+  %4: bool[r0] = lt(%2, %3)
+  %5: i64[] = 3
+  %6: i64[r0] = add(%2, %5)
+  %7: i64[r0] = where(%4, %6, %2)
+  %8: i64[r0] = in_range(%7, 3)
+  %9: f32[r0, r1] = dot(%0, %1) over d0, with g0 = %8
+  out0[5*r0 + r1] = %9""",
     )
 
 

@@ -56,45 +56,35 @@ kernel(k0=3, p0=6) rows[]
     )
 
 
-def test_a_softmaxs_maximum_and_sum_share_a_launch():
-    partial, merge = split_in(2, lambda x: x.softmax(0), (100,))
+def test_a_fold_stores_its_state_and_merges_by_its_own_formula():
+    partial, merge = split_in(2, lambda x: x.logsumexp(0), (100,))
     assert_expected_inline(
         printed([partial, merge]),
         """\
 kernel(part=2, c0=50) rows[part]
   %0: f32[part, c0] = in0[50*part + c0]
-  %1: f32[part] = max(%0) over c0
-  out0[part] = %1
-  %2: f32[] = -inf
-  %3: f32[part] = broadcast(%2)
-  %4: bool[part] = eq(%1, %3)
-  %5: f32[] = 0.0
-  %6: f32[part] = broadcast(%5)
-  %7: f32[part] = where(%4, %6, %1)
-  %8: f32[part, c0] = broadcast(%7)
-  %9: f32[part, c0] = sub(%0, %8)
-  %10: f32[part, c0] = exp(%9)
-  %11: f32[part] = sum(%10) over c0
-  out1[part] = %11
-kernel(c0=100, p0=2, p1=2) rows[]
-  %0: f32[c0] = in0[c0]
-  %1: f32[p0] = in1[p0]
-  %2: f32[] = max(%1) over p0
-  %3: f32[c0] = broadcast(%2)
-  %4: f32[c0] = sub(%0, %3)
-  %5: f32[c0] = exp(%4)
-  %6: f32[] = 1.0
-  %7: f32[p1] = in2[p1]
-  %8: f32[p1] = in1[p1]
-  %9: f32[p1] = broadcast(%2)
-  %10: f32[p1] = sub(%8, %9)
-  %11: f32[p1] = exp(%10)
-  %12: f32[p1] = mul(%7, %11)
-  %13: f32[] = sum(%12) over p1
-  %14: f32[] = div(%6, %13)
-  %15: f32[c0] = broadcast(%14)
-  %16: f32[c0] = mul(%5, %15)
-  out0[c0] = %16""",
+  %1: f32[part] = softmax(%0) over c0
+  %2: f32[part] = %1.0
+  out0[part] = %2
+  %3: f32[part] = %1.1
+  out1[part] = %3
+kernel(p0=2) rows[]
+  %0: f32[p0] = in0[p0]
+  %1: f32[] = max(%0) over p0
+  %2: f32[] = -3.4028234663852886e+38
+  %3: f32[] = maximum(%1, %2)
+  %4: f32[] = inf
+  %5: bool[] = eq(%3, %4)
+  %6: f32[p0] = in1[p0]
+  %7: f32[p0] = broadcast(%3)
+  %8: f32[p0] = sub(%0, %7)
+  %9: f32[p0] = exp(%8)
+  %10: f32[p0] = mul(%6, %9)
+  %11: f32[] = sum(%10) over p0
+  %12: f32[] = log(%11)
+  %13: f32[] = add(%12, %3)
+  %14: f32[] = where(%5, %3, %13)
+  out0[0] = %14""",
     )
 
 

@@ -65,7 +65,7 @@ CORRECT = {
 @pytest.mark.parametrize("name", CORRECT)
 def test_right_kernels_pass(name, caplog):
     fn, inputs = CORRECT[name]()
-    with running_on("ir-split") as options, caplog.at_level(logging.DEBUG, "accel_backend.tools"):
+    with running_on("loops") as options, caplog.at_level(logging.DEBUG, "accel_backend.tools"):
         verified(fn, options)(*inputs)
     assert "agrees with eager" in caplog.text
 
