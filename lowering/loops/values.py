@@ -87,9 +87,9 @@ class Values:
     def _hoisted(self, value: Value) -> Var:
         # Repeating a value takes no work, so a broadcast goes wherever its source does.
         axes = (*unbroadcast(value).axes, *self._placement.pieces(value))
-        return self._scopes.once(
-            value, (*axes, *value.operands), partial(self._emit, self.variable(value))
-        )
+        place = self._place_of(value)
+        needs = (*axes, *(place.index.lookups if place else value.operands))
+        return self._scopes.once(value, needs, partial(self._emit, self.variable(value)))
 
     def _emit(self, result: Var) -> Var:
         self._scopes.emit(self._statement(result))
