@@ -1,8 +1,11 @@
 """Generated kernels against eager: on each chip, on two cores, and with every kind of loop."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from lowering.targets.nki import planning
 from tests.nki.kernels import INF, NAN, awkward, check, conditions, explain, whole
 
 CONDITIONS = {
@@ -124,6 +127,29 @@ def test_equals_eager(program, condition):
         report = check(*program(), exact=True)
     if "rolled" in condition and program is not deep_product:
         assert any("fori_loop" in kernel.source for kernel in report.kernels)
+
+
+def softmax_of_awkward_rows():
+    return (lambda x: (x.softmax(1), x.logsumexp(1))), awkward(130, 103)
+
+
+def variance_of_half_floats():
+    return (lambda x: torch.var_mean(x, (0, 2))), whole(3, 130, 53, dtype=torch.bfloat16)
+
+
+def product_into_logsumexp():
+    return (lambda a, b: (a @ b.T).logsumexp(1)), whole(130, 20), whole(75, 20)
+
+
+@pytest.mark.parametrize("condition", ["tiled-trn1", "rolled-two-cores"])
+@pytest.mark.parametrize(
+    "program", [softmax_of_awkward_rows, variance_of_half_floats, product_into_logsumexp]
+)
+def test_online_folds(program, condition, monkeypatch):
+    monkeypatch.setattr(planning, "LIMITS", replace(planning.LIMITS, on_chip=32, longest_row=32))
+    with conditions(**CONDITIONS[condition]):
+        report = check(*program())
+    assert all("an online fold" in kernel.source for kernel in report.kernels)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(300, 600), (5 * 128, 20), (1500, 20)])

@@ -18,7 +18,7 @@ from accel_backend.runtime import Launcher, Runtime, cache
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
 from lowering.targets.nki.boundary import parameters
-from lowering.targets.nki.planning import NkiSchedule
+from lowering.targets.nki.schedule import NkiSchedule
 from lowering.targets.nki.target import NkiTarget, launchable
 
 

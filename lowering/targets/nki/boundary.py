@@ -7,9 +7,9 @@ import torch
 from lowering.ir import Buffer
 from lowering.sizes import contiguous_strides
 from lowering.targets.nki.instructions import words
-from lowering.targets.nki.nest import nki_type
-from lowering.targets.nki.planning import NkiSchedule
 from lowering.targets.nki.regular import extent
+from lowering.targets.nki.schedule import NkiSchedule
+from lowering.targets.nki.text import nki_type
 
 
 @dataclass(frozen=True)

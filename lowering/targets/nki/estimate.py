@@ -5,7 +5,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 
@@ -13,13 +13,14 @@ from lowering.ir import (
     SUM,
     Axes,
     Axis,
+    Carry,
     Const,
     Dot,
     Gather,
     Iota,
     Load,
-    Positions,
     Reduce,
+    Result,
     Stage,
     Store,
     TopK,
@@ -29,7 +30,7 @@ from lowering.ir import (
 from lowering.schedule import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import PARTITIONS, TRN2, Engine
-from lowering.targets.nki.instructions import ACTIVATIONS, Instruction
+from lowering.targets.nki.instructions import ACTIVATIONS, Instruction, is_alias
 from lowering.targets.nki.layout import TileLayout, covered
 
 # NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
@@ -42,18 +43,18 @@ _SECONDS_PER_INSTRUCTION = 5e-9
 class Estimate:
     """Times are for trn2. Every tile of a pass counts as live, which leaves room for overlap."""
 
-    def __init__(self, layout: TileLayout, phases: Sequence[Phase]) -> None:
+    def __init__(self, layout: TileLayout) -> None:
         self.layout = layout
         self.instructions: list[float] = []  # for each phase, in one trip of its innermost loop
         self._busy: dict[Engine, float] = defaultdict(float)
         self._bytes: Counter[Phase | None] = Counter()  # None for tiles that outlast their phase
         self._issued = self._direct_transfers = 0.0
         steps, resident = 1, set()
-        for phase in phases:
+        for phase in layout.placement.phases:
             columns = layout.column_loops(phase)
             loops, issued = (*layout.row_loops, *columns), self._issued
             for value in _computed_in(phase):
-                is_streamed = any(axis in columns for axis in covered(value))
+                is_streamed = any(axis in columns for axis in self._moves_along(value))
                 if is_streamed or value not in resident:
                     self._phase = phase if is_streamed else None
                     self._add(value, layout, loops)
@@ -69,11 +70,11 @@ class Estimate:
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
     def _add(self, value: Value, layout: TileLayout, loops: Axes, steps: int = 1) -> None:
-        if isinstance(value, Instruction) and value.op in ("bits", "check"):
+        if is_alias(value):
             return  # another name for a tile
-        self._times = self._executions(covered(value), loops) * steps
+        self._times = self._executions(self._moves_along(value), loops) * steps
         n = layout.width(covered(value))
-        if not isinstance(value, Const | Store | Positions | Stage):
+        if not isinstance(value, Const | Store | Result | Stage):
             self._bytes[self._phase] += n * value.dtype.itemsize
         match value:
             case Load() | Store():
@@ -88,6 +89,9 @@ class Estimate:
                 is_fused &= reducer is SUM and kept == 1  # the activation sums as it goes
                 self._bytes[None] += 8 * kept
                 self._work(Engine.vector, n * (not is_fused) + costs.MIN_CYCLES, 2)
+            case Carry(_, updated):
+                self._bytes[None] += 4 * n * len(updated)
+                self._work(Engine.vector, n * len(updated), len(updated))
             case Iota():
                 self._work(Engine.gpsimd, costs.gpsimd_cycles(n))
             case Gather():
@@ -106,7 +110,7 @@ class Estimate:
                     self._work(Engine.scalar, n)
                     tiles -= 1
                 self._work(Engine.vector, n * max(1, tiles))
-            case _ if not isinstance(value, Const | Positions):
+            case _ if not isinstance(value, Const | Result):
                 self._work(Engine.vector, n)
 
     def _transfer(self, access: Load | Store, layout: TileLayout) -> None:
@@ -179,6 +183,10 @@ class Estimate:
         reordered = n * searches * topk.dtype.itemsize if len(topk.value.axes) > 2 else 0
         self._bytes[self._phase] += keys + columns + blocks + reordered
 
+    def _moves_along(self, value: Value) -> Axes:
+        along = value.over if isinstance(value, Carry) else self.layout.placement.pieces(value)
+        return (*covered(value), *along)
+
     def _executions(self, axes: Iterable[Axis], loops: Axes) -> float:
         """A value is computed inside the innermost loop that it depends on."""
         depth = max((loops.index(axis) + 1 for axis in axes if axis in loops), default=0)
@@ -190,8 +198,11 @@ class Estimate:
 
 
 def _computed_in(phase: Phase) -> list[Value]:
-    def is_earlier(value: Value) -> bool:
-        return isinstance(value, Stage) and value not in phase.members
+    """A product stands for its factors too."""
+    made = {member for each in (phase, *phase.upstream()) for member in each.members}
 
-    reached = walk(phase.members, stop=is_earlier)
-    return [value for value in reached if isinstance(value, Dot) or not is_earlier(value)]
+    def is_earlier(value: Value) -> bool:
+        return isinstance(value, Stage) and value not in made
+
+    reached = walk(phase.members, stop=lambda value: isinstance(value, Dot) or is_earlier(value))
+    return [value for value in reached if not is_earlier(value)]

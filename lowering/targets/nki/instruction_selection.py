@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
@@ -10,7 +11,7 @@ from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
 from lowering.ir.dtypes import HALVES, extremes
 from lowering.refusal import Refusal
 from lowering.targets.nki.floats import Floats
-from lowering.targets.nki.instructions import Columns, Count, stored_as, words
+from lowering.targets.nki.instructions import Columns, Numbering, Recalled, stored_as, words
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
 from lowering.targets.nki.regular import extent, without_gaps, without_limits
 
@@ -111,9 +112,18 @@ class _Selector:
                 return self._topk(value)
             case ir.Positions(topk):
                 return i.unpack(f.intern(Columns(self.searches[topk])), 0, volume(topk.over) - 1)
-            case ir.Dot(over, left, right):
-                factors = (f.convert(results[x][0], x.dtype) for x in (left, right))
-                return (f.intern(ir.Dot(over, *factors)),)
+            case ir.Dot(over):
+                left, right = (f.convert(results[x][0], x.dtype) for x in value.factors)
+                return (f.intern(ir.Dot(over, left, right)),)
+            case ir.Piece(source):
+                return (f.intern(replace(value, value=results[source][0])),)
+            case ir.Previous(piece, number):
+                return (f.intern(Recalled(cast(ir.Piece, results[piece][0]), number)),)
+            case ir.Carry(_, updated):
+                state = tuple(f.convert(results[x][0], torch.float32) for x in updated)
+                return (f.intern(replace(value, updated=state)),)
+            case ir.Component():
+                return (f.intern(value.map_parts(lambda carry: results[carry][0])),)
             case ir.Gather():
                 return self._gather(value)
         raise Refusal(f"the target has no {type(value).__name__}")
@@ -126,7 +136,7 @@ class _Selector:
         high = index.constant + sum(reach for reach in reaches if reach > 0)
         if max(-low, high) >= 2**31:
             raise Refusal(NO_INT64)
-        return self.i.unpack(self.f.intern(Count(index)), low, high)
+        return self.i.unpack(self.f.intern(Numbering(index)), low, high)
 
     def _load(self, load: ir.Load) -> Limbs:
         def variable(name: Axis | Value) -> Index:
@@ -270,4 +280,4 @@ def _decisive_values(kernel: Kernel) -> set[Value]:
         or (isinstance(value, ir.Cast) and _is_integer(value.dtype))
         for operand in value.operands
     ]
-    return set(ir.walk(sources, stop=lambda value: isinstance(value, ir.Stage)))
+    return set(ir.walk(sources, stop=lambda value: isinstance(value, ir.Stage | ir.Previous)))

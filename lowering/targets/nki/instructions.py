@@ -9,7 +9,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Iota, Map, Positions, Reduce, Value
+from lowering.ir import Iota, Map, Piece, Positions, Previous, Reduce, Value
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
@@ -48,7 +48,7 @@ class Limb(Value):
         return torch.float32
 
 
-class Count(Iota):
+class Numbering(Iota):
     @cached_property
     def dtype(self) -> torch.dtype:
         return torch.int32
@@ -66,6 +66,20 @@ class Accumulate(Reduce):
     @cached_property
     def dtype(self) -> torch.dtype:
         return torch.float32
+
+
+class Recalled(Previous):
+    """A fold's state is float32, whatever the type of the tiles that it takes."""
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+
+def is_alias(value: Value) -> bool:
+    """Whether it is only another name for the tile of its first operand."""
+    is_view = isinstance(value, Instruction) and value.op in ("bits", "check")
+    return is_view or isinstance(value, Piece)
 
 
 def stored_as(dtype: torch.dtype) -> torch.dtype:

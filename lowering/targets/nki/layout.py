@@ -26,7 +26,7 @@ from lowering.ir import (
     without,
 )
 from lowering.ir.rewrite import Rewriter
-from lowering.schedule import Phase
+from lowering.schedule import Phase, Placement
 from lowering.targets.nki.chips import MAX_SEARCH_WIDTH, PARTITIONS
 
 MOST_FREE_AXES = 3
@@ -38,10 +38,14 @@ WIDTHS = (MAX_SEARCH_WIDTH, 8192, 4096, 2048, 1024, 512, 128, 32, 8)
 
 @dataclass(frozen=True, eq=False)
 class TileLayout:
-    kernel: Kernel
+    placement: Placement
     partition: Axis | None
     order: Axes  # within a tile, outermost first, as in memory
     tiles: Mapping[Axis, int]
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.placement.kernel
 
     @property
     def row_loops(self) -> Axes:
@@ -52,13 +56,13 @@ class TileLayout:
     @property
     def depth(self) -> Axis:
         """The axis that lies across the partitions in the operands of the product."""
-        assert self.kernel.dot
-        return _depth(self.kernel.dot)
+        (dot,) = self.kernel.dots
+        return _depth(dot)
 
     def column_loops(self, phase: Phase) -> Axes:
         """A search takes its pieces in the order in which it counts positions."""
         searched = [a for each in phase.members if isinstance(each, TopK) for a in each.over]
-        return self.looped(dict.fromkeys([*searched, *without(phase.axes, self.kernel.rows)]))
+        return self.looped(dict.fromkeys([*searched, *self.placement.passed_over(phase)]))
 
     def looped(self, axes: Iterable[Axis]) -> Axes:
         return tuple(axis for axis in axes if self.tiles[axis] < axis.size)
@@ -102,10 +106,10 @@ class TileLayout:
 
 def layouts(kernel: Kernel) -> Iterator[Iterator[TileLayout]]:
     """Families of layouts. Each goes from the widest tiles to the narrowest."""
-    dot = kernel.dot
+    dot = next(iter(kernel.dots), None)
     is_rowwise = any(isinstance(value, Gather) for value in kernel.values)
     for row in kernel.rows:
-        if dot and row not in dot.batch_axes:
+        if dot and row in (*dot.left_axes, *dot.right_axes):
             for packs_rows in {False, not is_rowwise}:
                 for depth in {_depth(dot).size, min(_depth(dot).size, DEPTH_TILE)}:
                     yield _family(kernel, row, packs_rows, depth)
@@ -142,7 +146,7 @@ def _family(
     kernel: Kernel, partition: Axis | None, packs_rows: bool, depth: int = 0
 ) -> Iterator[TileLayout]:
     """With `packs_rows`, a tile may hold several rows in each partition."""
-    order = _memory_order(kernel)
+    order, placement = _memory_order(kernel), Placement(kernel)
     fixed = _fixed_tiles(kernel, partition, depth)
     if fixed is None:
         return
@@ -151,7 +155,7 @@ def _family(
     searched = [a for s in kernel.stages if isinstance(s, TopK) for a in reversed(s.over)]
     columns = without(reversed(order), kernel.rows)
     by_priority = without(dict.fromkeys([*searched, *columns, *reversed(order)]), fixed)
-    across = (partition, *(kernel.dot.over if kernel.dot else ()))
+    across = (partition, *(axis for dot in kernel.dots for axis in dot.over))
     shapes = {frozenset(covered(value)).difference(across) for value in kernel.values}
     lookups = {
         frozenset(axis for found in value.index.lookups for axis in found.axes).difference(across)
@@ -173,7 +177,7 @@ def _family(
         for axis in by_priority:
             room = min((_room(shape, tiles, n) for shape, n in limits if axis in shape), default=1)
             tiles[axis] = max(_even_tile(axis.size, room), min(least.get(axis, 1), room, axis.size))
-        layout = TileLayout(kernel, partition, order, tiles)
+        layout = TileLayout(placement, partition, order, tiles)
         if tiles != previous and _is_legal(layout, shapes):
             yield layout
         previous = tiles
@@ -181,10 +185,10 @@ def _family(
 
 def _fixed_tiles(kernel: Kernel, partition: Axis | None, depth: int) -> dict[Axis, int] | None:
     """The tile sizes that leave no choice, or None if they conflict."""
-    kept = (axis for stage in kernel.stages if stage is not kernel.dot for axis in stage.axes)
+    kept = (axis for stage in kernel.stages if stage not in kernel.dots for axis in stage.axes)
     gathered = (axis for value in kernel.values if isinstance(value, Gather) for axis in value.over)
     tiles = {axis: axis.size for axis in without((*kept, *gathered), kernel.rows)}
-    if dot := kernel.dot:
+    for dot in kernel.dots:
         stationary = dot.left if partition in dot.left_axes else dot.right
         singly = (*dot.over, *dot.batch_axes, *(a for a in kernel.rows if a in stationary.axes))
         if any(axis in tiles for axis in singly):

@@ -3,33 +3,26 @@
 from itertools import groupby
 from typing import Any
 
-import jinja2
-
 from lowering.ir import Kernel, Value
+from lowering.loops import build_loops
 from lowering.schedule import Schedule
-from lowering.schedule.legality import FusionLimits
 from lowering.sizes import Sizes
 from lowering.targets.base import Program, Target, provenance
 from lowering.targets.nki import library
 from lowering.targets.nki.boundary import parameters
 from lowering.targets.nki.elementwise import VALID
-from lowering.targets.nki.emitter import Emitter
 from lowering.targets.nki.instruction_selection import check_value
 from lowering.targets.nki.instructions import Instruction
 from lowering.targets.nki.layout import TileLayout
-from lowering.targets.nki.planning import NkiSchedule, plan
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
+from lowering.targets.nki.planning import LIMITS, plan
+from lowering.targets.nki.printer import Printer
+from lowering.targets.nki.schedule import NkiSchedule
+from lowering.templates import environment
 
 
 class NkiTarget(Target):
     name = "nki"
-    limits = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16)
+    limits = LIMITS
     static_shapes = True
 
     def __init__(self, tf32: bool = False) -> None:
@@ -43,9 +36,10 @@ class NkiTarget(Target):
 
     def emit(self, schedule: Schedule, name: str) -> str:
         assert isinstance(schedule, NkiSchedule)
-        emitter = Emitter(schedule, self._tf32)
-        body = emitter.body()
-        by_module = groupby(sorted(emitter.nest.module.routines), key=lambda routine: routine[0])
+        loops = build_loops(schedule)
+        printer = Printer(schedule, loops, self._tf32)
+        printer.visit(loops.body)
+        by_module = groupby(sorted(printer.code.routines), key=lambda routine: routine[0])
         return _render(
             "kernel",
             schedule,
@@ -55,7 +49,7 @@ class NkiTarget(Target):
             is_shared_out=bool(schedule.layout.row_loops),
             valid=VALID,
             axes=_describe_axes(schedule.layout),
-            body=body,
+            body=printer.code.lines,
         )
 
 
@@ -75,7 +69,7 @@ def launchable(program: Program, device: str, cores: int) -> str:
 
 
 def _describe_axes(layout: TileLayout) -> list[str]:
-    depth = layout.depth if layout.kernel.dot else None
+    depth = layout.depth if layout.kernel.dots else None
     places = {layout.partition: ", across the partitions", depth: ", contracted"}
     return [
         f"{axis.name}: {axis.size}"
@@ -89,6 +83,8 @@ def _render(template: str, schedule: NkiSchedule, **fields: Any) -> str:
     inputs, outputs = parameters(schedule)
     values = schedule.layout.kernel.values
     is_checked = any(isinstance(value, Instruction) and value.op == "check" for value in values)
-    return _TEMPLATES.get_template(f"{template}.py.jinja").render(
-        inputs=inputs, outputs=outputs, is_checked=is_checked, **fields
+    return (
+        environment(__package__)
+        .get_template(f"{template}.py.jinja")
+        .render(inputs=inputs, outputs=outputs, is_checked=is_checked, **fields)
     )

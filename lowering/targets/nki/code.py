@@ -1,0 +1,124 @@
+"""The lines of a kernel, and the tiles that live in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+
+from lowering.ir import Axes, Axis
+from lowering.schedule import Level
+from lowering.schedule.indexing import Sequences
+from lowering.sizes import Size, as_python, contiguous_strides, normal, product
+from lowering.targets.lines import Lines
+from lowering.targets.nki.instructions import stored_as, words
+from lowering.targets.nki.layout import TileLayout
+from lowering.targets.nki.text import Pattern, call, merged, nki_type, text, written
+
+Shape = dict[Axis, Size]  # the counts along a tile's row, the outermost first
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """What holds in the body that is being printed."""
+
+    layout: TileLayout
+    partitions: Size
+    known: Mapping[Size, Size] = field(default_factory=dict)  # of counters and ragged counts
+    rolled: tuple[Level, ...] = ()  # their counters are tiles, and known only at run time
+    is_shared_out: bool = False  # among the cores, by a loop around it
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A variable of the kernel: a 2-D SBUF tile."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    frame: Frame | None  # None if it has all the partitions
+    spread: Axes = ()  # along which it is read with a stride of 0
+
+    @property
+    def width(self) -> Size:
+        return product(self.shape.values())
+
+    def steps(self, shape: Shape) -> Pattern:
+        """How to walk its row in the order of another shape."""
+        strides = dict(zip(self.shape, contiguous_strides(self.shape.values()), strict=True))
+        strides = dict.fromkeys(self.spread, 0) | strides
+        return merged([(strides[axis], count) for axis, count in shape.items()])
+
+    def spread_along(self, axes: Axes | Shape) -> Tile:
+        return replace(self, spread=(*self.spread, *axes))
+
+
+class Code(Lines):
+    def __init__(self, layout: TileLayout) -> None:
+        super().__init__()
+        self.frame = Frame(layout, layout.tiles[layout.partition] if layout.partition else 1)
+        self.routines: set[tuple[str, str]] = set()  # (library module, function)
+
+    @contextmanager
+    def framed(self, **changes: Any) -> Iterator[None]:
+        outer, self.frame = self.frame, replace(self.frame, **changes)
+        yield
+        self.frame = outer
+
+    def settle(self, size: Size) -> Size:
+        """A count or an offset, as it is written here."""
+        if isinstance(size, int):
+            return size
+        return normal(size.xreplace({k: sympy.sympify(v) for k, v in self.frame.known.items()}))
+
+    def shape(self, sequences: Sequences, order: Axes | None = None) -> Shape:
+        """The free axes, in the layout's order unless given. A ragged tile has shorter counts."""
+        free = self.frame.layout.free(tuple(sequences))
+        axes = free if order is None else (axis for axis in order if axis in free)
+        return {axis: self.settle(sequences[axis].valid) for axis in axes}
+
+    def issue(self, instruction: str, *args: str, **options: str) -> None:
+        self(call(f"nisa.{instruction}", *args, **options))
+
+    def routine(self, module: str, function: str, *args: str, **options: str) -> str:
+        self.routines.add((module, function))
+        return call(function, *args, **options)
+
+    def declare(self, stem: str, dtype: torch.dtype, width: Size) -> str:
+        name, shape = self.name(stem), (self.frame.partitions, width * words(dtype))
+        counts = ", ".join(map(as_python, shape))
+        self(f"{name} = nl.ndarray(({counts}), {nki_type(stored_as(dtype))})")
+        return name
+
+    def allocate(self, stem: str, dtype: torch.dtype, shape: Shape) -> Tile:
+        return Tile(self.declare(stem, dtype, product(shape.values())), dtype, shape, self.frame)
+
+    def allocate_like(self, stem: str, dtype: torch.dtype, tile: Tile) -> Tile:
+        return self.allocate(stem, dtype, tile.shape).spread_along(tile.spread)
+
+    def filled(self, stem: str, dtype: torch.dtype, shape: Shape, number: float) -> Tile:
+        tile = self.allocate(stem, dtype, shape)
+        self.issue("memset", *written(tile.name, dtype, number))
+        return tile
+
+    def view(self, tile: Tile, *shapes: Shape) -> str:
+        """The tile, read in the given shapes. Each ends at a dimension of the view."""
+        partitions = self.frame.partitions
+        if [list(shape) for shape in shapes] in ([], [list(tile.shape)]):
+            is_whole = tile.frame and tile.frame.partitions == partitions
+            return tile.name if is_whole else f"{tile.name}[0:{as_python(partitions)}]"
+        steps = [step for shape in shapes for step in tile.steps(shape)]
+        return f"{tile.name}.ap({text([(tile.width, partitions), *steps])})"
+
+    def converted(self, tile: Tile, dtype: torch.dtype, shape: Shape | None = None) -> Tile:
+        """The tile itself if it has this type and this shape, or else a copy that does."""
+        shape = tile.shape if shape is None else shape
+        if stored_as(tile.dtype) == stored_as(dtype) and list(tile.shape) == list(shape):
+            return tile
+        copy = self.allocate("copy", dtype, shape)
+        self.issue("tensor_copy", copy.name, self.view(tile, shape))
+        return copy.spread_along(tile.spread)

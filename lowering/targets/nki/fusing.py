@@ -1,0 +1,171 @@
+"""The rest of instruction selection, which needs the layout: the form that each instruction takes.
+
+One instruction can do the work of two, and takes a constant or a column in place of a whole tile.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from lowering.ir import Broadcast, Const, Dot, Kernel, Store, Value, walk
+from lowering.ir.rewrite import Rewriter
+from lowering.passes.broadcast import unbroadcast
+from lowering.targets.nki.instructions import (
+    ACTIVATIONS,
+    ARITHMETIC,
+    BITWISE,
+    Instruction,
+    is_alias,
+)
+from lowering.targets.nki.layout import TileLayout
+
+
+class Immediate(Const):
+    """A constant that is part of its instruction, and so needs no tile."""
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    is_reversed: bool  # its operand is on the left
+    is_scalar: bool  # its operand is one number in each partition
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Arithmetic(Instruction):
+    """One or two steps. The arguments are a tile, and then the operand of each step."""
+
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activation(Instruction):
+    """A second argument is its `option`: the scale or the bias of the first."""
+
+    option: str | None = None
+    may_sum: bool = True  # its results as it goes, which it does before it rounds them
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Overwrite(Instruction):
+    """A `where`: the third argument, with the second written over it where the first says."""
+
+    is_reversed: bool
+    is_spent: bool  # nothing else reads the third
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RoundedDot(Dot):
+    type: torch.dtype = torch.float32
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.type
+
+
+def fuse_instructions(kernel: Kernel, layout: TileLayout) -> Kernel:
+    """For a kernel with its broadcasts inserted."""
+    return replace(kernel, stores=tuple(map(_Fuser(kernel.stores, layout).rewrite, kernel.stores)))
+
+
+class _Fuser:
+    """For one choice of the partition axis. The factors of a product have their own."""
+
+    def __init__(self, roots: Sequence[Value], layout: TileLayout) -> None:
+        self.rewrite = Rewriter(change=self._change)
+        self._layout = layout
+        values = walk(roots, stop=lambda value: isinstance(value, Dot))
+        self._uses = Counter(x for v in values if not isinstance(v, Dot) for x in v.operands)
+
+    def _change(self, old: Value, new: Value) -> Value:
+        match old, new:
+            case Dot(), Dot():
+                layout = self._layout.of_operands(old)
+                left, right = (_Fuser([x], layout).rewrite(x) for x in old.factors)
+                return replace(new, left=left, right=right)
+            case _, Store(value=Broadcast(Instruction("pack") as packed, along)):
+                # A view cannot repeat the pairs of words of an int64.
+                return replace(new, value=packed.map_parts(lambda limb: Broadcast(limb, along)))
+            case Instruction("copy", (source,)), Instruction() if self._uses[source] == 1:
+                return self._rounded(source, new.type) or new
+            case Instruction("where"), Instruction():
+                return self._overwrite(old, new)
+            case Instruction(op), Instruction() if op in ACTIVATIONS:
+                return self._activation(old, new)
+            case Instruction(op), Instruction() if op in (*ARITHMETIC, *BITWISE):
+                return self._arithmetic(old, new)
+        return new
+
+    def _rounded(self, source: Value, dtype: torch.dtype) -> Value | None:
+        """Any instruction can round its result as it writes it."""
+        fused = self.rewrite(source)
+        if source.dtype != torch.float32:
+            return None
+        if isinstance(fused, Dot) and dtype.is_floating_point:
+            is_summed_in_tile = self._layout.looped(fused.over)
+            return None if is_summed_in_tile else RoundedDot(fused.over, *fused.factors, type=dtype)
+        if isinstance(fused, Activation):
+            return replace(fused, type=dtype, may_sum=False)
+        return replace(fused, type=dtype) if isinstance(fused, Arithmetic) else None
+
+    def _arithmetic(self, old: Instruction, new: Instruction) -> Arithmetic:
+        inners = [self._absorbable(x) if old.op in ARITHMETIC else None for x in old.args]
+        inner = inners[0] or inners[1]
+        is_reversed = not inners[0] if inner else self._is_scalar(new.args[0], new)
+        data, operand = new.args[::-1] if is_reversed else new.args
+        step = Step(new.op, is_reversed, self._is_scalar(operand, new))
+        constant = unbroadcast(operand)
+        if isinstance(constant, Const) and not math.isnan(constant.number):
+            operand = _immediate(operand)
+        args, steps = (inner.args, inner.steps) if inner else ((data,), ())
+        return Arithmetic(new.op, (*args, operand), new.type, (*steps, step))
+
+    def _activation(self, old: Instruction, new: Instruction) -> Activation:
+        inner = self._absorbable(old.args[0])
+        if inner and inner.op == "multiply":
+            return Activation(new.op, inner.args, new.type, "scale")
+        # A constant bias needs trn2.
+        if inner and inner.op == "add" and not any(map(_is_constant, inner.args)):
+            return Activation(new.op, inner.args, new.type, "bias")
+        return Activation(new.op, new.args, new.type)
+
+    def _overwrite(self, old: Instruction, new: Instruction) -> Overwrite:
+        """Writing over the other branch is cheaper for a constant."""
+        test, over, under = old.args
+        is_reversed = not _is_constant(over) and (_is_constant(under) or over.dtype != old.dtype)
+        if is_reversed:
+            over, under = under, over
+        is_spent = self._uses[under] == 1 and not (is_alias(under) or isinstance(under, Broadcast))
+        branches = (_immediate(x) if _is_constant(x) else self.rewrite(x) for x in (over, under))
+        return Overwrite(new.op, (self.rewrite(test), *branches), new.type, is_reversed, is_spent)
+
+    def _absorbable(self, value: Value) -> Arithmetic | None:
+        """One step with a scalar, which its only user can take first."""
+        if self._uses[value] != 1 or not isinstance(value, Instruction):
+            return None
+        fused = self.rewrite(value)
+        if not isinstance(fused, Arithmetic) or value.op not in ARITHMETIC:
+            return None
+        return fused if len(fused.steps) == 1 and fused.steps[0].is_scalar else None
+
+    def _is_scalar(self, operand: Value, user: Value) -> bool:
+        """Whether it is a constant, or a column that is broadcast along a wider tile."""
+        if not isinstance(operand, Broadcast) or _is_constant(operand):
+            return _is_constant(operand)
+        free = self._layout.free
+        is_column = bool(free(operand.along)) and not free(operand.value.axes)
+        return is_column and user.dtype != torch.int32
+
+
+def _is_constant(value: Value) -> bool:
+    return isinstance(unbroadcast(value), Const)
+
+
+def _immediate(constant: Value) -> Value:
+    if isinstance(constant, Const):
+        return Immediate(constant.number, constant.type)
+    return constant.map_parts(_immediate)

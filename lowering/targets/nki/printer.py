@@ -1,0 +1,175 @@
+"""Prints the loop IR as the body of an NKI kernel."""
+
+from typing import Any
+
+import torch
+
+from lowering.ir import Buffer, Dot, Stage
+from lowering.loops import (
+    Finish,
+    Loop,
+    LoopKernel,
+    Multiply,
+    Note,
+    Read,
+    Recall,
+    Section,
+    Start,
+    Update,
+    Window,
+    Write,
+    statements,
+)
+from lowering.schedule import Array, Vector
+from lowering.sizes import Size, as_python, is_static, product, symbol
+from lowering.targets.nki import transfers
+from lowering.targets.nki.code import Code, Tile
+from lowering.targets.nki.elementwise import ElementwisePrinter
+from lowering.targets.nki.schedule import NkiSchedule, Rolled
+from lowering.targets.nki.stages import row_summed, start_stage
+from lowering.targets.nki.text import call
+
+
+class Printer(ElementwisePrinter):
+    def __init__(self, schedule: NkiSchedule, loops: LoopKernel, tf32: bool) -> None:
+        code = Code(schedule.layout)
+        updates = [each for each in statements(loops.body) if isinstance(each, Update)]
+        super().__init__(code, row_summed(updates, code))
+        self._row_loops, self._tf32 = schedule.program, tf32
+        buffers, names = (*schedule.inputs, *loops.kernel.outputs), schedule.kernel.buffer_names
+        self._names: dict[Buffer | Array, str] = dict(zip(buffers, names.values(), strict=True))
+        self._stages: dict[Stage, Any] = {}
+
+    def note(self, note: Note) -> None:
+        self.code(f"# {note.text}")
+
+    def loop(self, loop: Loop) -> None:
+        """The cores share out the outermost loop over rows."""
+        constraint = loop.level.constraint
+        shares = constraint in self._row_loops and not self.code.frame.is_shared_out
+        (self._roll if isinstance(constraint, Rolled) else self._unroll)(loop, shares)
+
+    def _unroll(self, loop: Loop, shares: bool) -> None:
+        code, constraint, counter = self.code, loop.level.constraint, loop.level.counter
+        step, span = constraint.size, code.settle(loop.level.span)
+        if is_static(span) and span <= step:
+            return self._body(loop, span, start=0)
+        first, stride = (symbol("core") * step, symbol("cores") * step) if shares else (0, step)
+        # The cores must run the same rolled loops, so both take the last of an odd number of tiles.
+        repeats_last = shares and -(-span // step) % 2 == 1 and _has_rolled_loop(loop)
+        turn, start = (f"{counter}_turn", 0) if repeats_last else (counter, first)
+        bounds = ", ".join(map(as_python, (start, span, stride)))
+        with code.indented(f"for {turn} in range({bounds}):"):
+            if repeats_last:
+                code(f"{counter} = min({turn} + {as_python(first)}, {(span - 1) // step * step})")
+            count = step if is_static(span) and span % step == 0 else code.settle(loop.level.valid)
+            if not is_static(count):
+                noun = "rows" if isinstance(constraint, Vector) else "size"
+                code(f"{constraint.axis.name}_{noun} = {as_python(count)}")
+                count = symbol(f"{constraint.axis.name}_{noun}")
+            self._body(loop, count, is_shared_out=shares or code.frame.is_shared_out)
+
+    def _roll(self, loop: Loop, shares: bool) -> None:
+        """The index of a rolled loop allows no arithmetic, so a tile keeps count instead.
+
+        Cores whose trip counts differ may deadlock. Of an odd number, both take the middle trip.
+        """
+        code, step, counter = self.code, loop.level.constraint.size, loop.level.counter
+        trips, rest = divmod(loop.level.span, step)
+        first, count = "0", str(trips)
+        if shares:
+            first, count = f"{trips // 2 * step} * core", f"({trips} + cores - 1) // cores"
+        function, rolled = code.name(f"{counter}_body"), (*code.frame.rolled, loop.level)
+        code(f"{counter} = {code.routine('tiles', 'new_counter', first)}")
+        with code.indented(f"def {function}(_):"):
+            self._body(loop, step, rolled=rolled, is_shared_out=shares or code.frame.is_shared_out)
+            code(code.routine("tiles", "advance", str(counter), str(step)))
+        code(call("nl.fori_loop", "0", count, function))
+        if rest:
+            self._body(loop, rest, start=trips * step)
+
+    def _body(self, loop: Loop, count: Size, start: int | None = None, **changes: Any) -> None:
+        """For a piece of `count` positions. With a `start`, the counter stands still there."""
+        frame, level = self.code.frame, loop.level
+        known = {**frame.known, level.valid: count}
+        if start is not None:
+            known[level.counter] = start
+        is_across = level.constraint.axis is frame.layout.partition
+        partitions = count if is_across else frame.partitions
+        known = {size: meaning for size, meaning in known.items() if not is_static(size)}
+        with self.code.framed(known=known, partitions=partitions, **changes):
+            self.visit(loop.body)
+
+    def section(self, section: Section) -> None:
+        """A factor of a product is a list of tiles, which have its depth across the partitions."""
+        if not section.sweep.writes:
+            return self.visit(section.body)
+        code, (depth,), ((place, _),) = self.code, section.steps, section.sweep.writes
+        assert isinstance(place.memory, Array)
+        name = self._names[place.memory] = code.name(place.memory.name)
+        code(f"{name} = []")
+        (dot,) = code.frame.layout.kernel.dots
+        partitions = code.settle(depth.valid) if depth.counter == 0 else depth.constraint.size
+        with code.framed(layout=code.frame.layout.of_operands(dot), partitions=partitions):
+            self.visit(section.body)
+
+    def read(self, read: Read) -> None:
+        code, memory, result = self.code, read.window.place.memory, read.result
+        if isinstance(memory, Buffer):
+            self.tiles[result] = transfers.load(code, read, self._names[memory], self.tiles)
+        else:
+            shape = code.shape(result.sequences, tuple(read.window.address.spans))
+            self.tiles[result] = Tile(self._names[memory], memory.dtype, shape, code.frame)
+
+    def write(self, write: Write) -> None:
+        code, memory, tile = self.code, write.window.place.memory, self.tiles[write.source]
+        shape, name = code.shape(write.source.sequences), self._names[memory]
+        if isinstance(memory, Buffer):
+            if set(tile.shape) != set(shape):
+                tile = code.converted(tile, tile.dtype, shape)
+            return transfers.store(code, name, memory, write.window.address, tile)
+        operand = source = code.view(code.converted(tile, memory.dtype, shape))
+        if self._tf32 and memory.dtype == torch.float32:
+            operand += ".view(nl.tfloat32)"
+            code.issue("tensor_copy", operand, source)
+        code(f"{name}.append({operand})")
+
+    def start(self, start: Start) -> None:
+        code, state = self.code, start.state
+        if not isinstance(state.stage, Dot):
+            self._stages[state.stage] = start_stage(state, self)
+            return
+        sums = state.sweep.results[state.stage][0].memory
+        assert isinstance(sums, Array)
+        self._names[sums] = code.declare(sums.name, sums.dtype, code.settle(sums.count))
+        if state.is_carried:
+            code.issue("memset", self._names[sums], "0.0")
+
+    def multiply(self, multiply: Multiply) -> None:
+        code, state, sums = self.code, multiply.state, multiply.sums
+        assert state.mapping and sums and isinstance(sums.place.memory, Array)
+        result, start = self._name_of(sums), code.settle(sums.address.access.offset)
+        width = product(state.mapping.accumulator[axis].valid for axis in state.mapping.columns)
+        if width != sums.place.memory.count:
+            result += f"[:, nl.ds({as_python(start)}, {as_python(code.settle(width))})]"
+        factors = self._name_of(multiply.first), self._name_of(multiply.second)
+        code(code.routine("tiles", "matmul", result, *factors, add=str(state.is_carried)))
+
+    def recall(self, recall: Recall) -> None:
+        self.tiles[recall.result] = self._stages[recall.state.stage].recall(recall.number)
+
+    def update(self, update: Update) -> None:
+        self._stages[update.state.stage].update(*update.operands)
+
+    def finish(self, finish: Finish) -> None:
+        for result in finish.results:
+            self.tiles[result] = self._stages[finish.state.stage].result(result.value)
+
+    def _name_of(self, operand: object) -> str:
+        assert isinstance(operand, Window)
+        return self._names[operand.place.memory]
+
+
+def _has_rolled_loop(loop: Loop) -> bool:
+    inner = (each for each in statements(loop.body) if isinstance(each, Loop))
+    return any(isinstance(each.level.constraint, Rolled) for each in inner)
