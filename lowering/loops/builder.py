@@ -239,7 +239,7 @@ class _Builder:
         is_carried = any(inner[axis].start != outer[axis].start for axis in stage.over)
         unit = self._schedule.matrix_units[stage] if isinstance(stage, Dot) else None
         piece = inner.along((*stage.axes, *stage.over))
-        return State(stage, sweep, piece, is_carried, unit and inner.of_product(unit))
+        return State(stage, sweep, piece, is_carried, inner.of_product(unit) if unit else None)
 
     def _leave(self, state: State) -> None:
         values = self._values()
@@ -253,7 +253,7 @@ class _Builder:
 
     def _update(self, state: State, values: Values, is_survey: bool = False) -> None:
         stage = state.stage
-        operand = values.in_place if state.sweep.in_place else values.__getitem__
+        operand = partial(values.operand, in_place=state.sweep.in_place)
         if isinstance(stage, Dot):
             self.scopes.emit(self._multiply(stage, state, values))
         elif isinstance(stage, Carry):
@@ -273,8 +273,8 @@ class _Builder:
         indexing, outer = self.scopes.indexing, self._outer[dot]
         assert state.mapping
         factors = dot.factors if state.mapping.rows[0] in dot.left.axes else dot.factors[::-1]
-        operand = values.in_place if state.sweep.in_place else values.__getitem__
-        first, second = map(operand, factors)
+        operand = partial(values.operand, in_place=state.sweep.in_place)
+        first, second = (operand(factor) for factor in factors)
         masks = [() if values.is_zeroed(x) else values.mask(dot.over) for x in factors]
         sums = next(map(values.window, state.sweep.results.get(dot, ())), None)
         moved = (normal(indexing[axis].start - outer[axis].start) for axis in dot.over)

@@ -58,7 +58,7 @@ Body = tuple[Statement, ...]
 
 @dataclass(frozen=True, eq=False)
 class Span(Statement):
-    """The positions along an axis that the statements after it cover. Those exist below `length`."""
+    """The positions along an axis that later statements cover. Those below `length` exist."""
 
     axis: Axis
     sequence: IndexSequence

@@ -69,6 +69,9 @@ class Values:
     def window(self, place: Place) -> Window:
         return Window(place, self.address(place.index), self.mask(place.index.axes))
 
+    def operand(self, value: Value, in_place: bool) -> Var | Window:
+        return self.in_place(value) if in_place else self[value]
+
     def in_place(self, value: Value) -> Window:
         """Where an operand lies. Along the axes that it is broadcast along, it has no stride."""
         place = self._place_of(value) or self._place_of(unbroadcast(value))

@@ -1,6 +1,7 @@
 """Prints the state of each kind of stage: how it starts, takes a vector, and finishes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -233,9 +234,16 @@ class RowSearch(Search):
         self.code(f"{self.order}_of_row({arguments});")
 
 
+_SEARCHES: dict[Method, Callable[[State, ExpressionPrinter, Costs], Search]] = {
+    Method.BEST: Best,
+    Method.NETWORK: Network,
+    Method.POOL: Pool,
+    Method.ROW: RowSearch,
+}
+
+
 def accumulator_for(state: State, printer: ExpressionPrinter, costs: Costs) -> Accumulator:
     assert isinstance(state.sweep, CpuSweep)
-    if not state.sweep.method:
-        return (Reduction if isinstance(state.stage, Reduce) else OnlineFold)(state, printer, costs)
-    kinds = {Method.BEST: Best, Method.NETWORK: Network, Method.POOL: Pool, Method.ROW: RowSearch}
-    return kinds[state.sweep.method](state, printer, costs)
+    if state.sweep.method:
+        return _SEARCHES[state.sweep.method](state, printer, costs)
+    return (Reduction if isinstance(state.stage, Reduce) else OnlineFold)(state, printer, costs)

@@ -47,7 +47,7 @@ class Arranger:
         self._unread = [root for bundle in all_bundles(placement) for root in bundle.roots]
 
     def passes(self) -> list[Pass]:
-        """The bundles that are fed tile by tile share a pass. Each other one takes the task whole."""
+        """The bundles that are fed tile by tile share a pass. Any other takes the task whole."""
         passes = []
         for phase in self._placement.phases:
             bundles = bundles_of(phase)
@@ -95,8 +95,7 @@ class Arranger:
             for result in self._placement.kernel.results_of(stage):
                 number = result.number if isinstance(result, Component) else 0
                 outer.places[result] = places[1 if isinstance(result, Positions) else number]
-        members = (*bundle.stages, *bundle.stores)
-        return [*sweeps, replace(last, members=members, results=results, method=method)]
+        return [*sweeps, replace(last, members=bundle.members, results=results, method=method)]
 
     def _loop_order(
         self, bundle: Bundle, tile: Staging, lane: Axis | None, method: Method | None
@@ -127,9 +126,7 @@ class Arranger:
 
 
 def _part(phase: Phase, bundles: Sequence[Bundle]) -> Phase:
-    return replace(
-        phase, members=tuple(x for each in bundles for x in (*each.stages, *each.stores))
-    )
+    return replace(phase, members=tuple(x for each in bundles for x in each.members))
 
 
 def _result_places(

@@ -42,9 +42,13 @@ class Bundle:
     def topk(self) -> TopK | None:
         return next((stage for stage in self.stages if isinstance(stage, TopK)), None)
 
+    @property
+    def members(self) -> tuple[Stage | Store, ...]:
+        return (*self.stages, *self.stores)
+
     @cached_property
     def roots(self) -> list[Value]:
-        return [operand for member in (*self.stages, *self.stores) for operand in member.operands]
+        return [operand for member in self.members for operand in member.operands]
 
     @cached_property
     def reads(self) -> list[Stage]:

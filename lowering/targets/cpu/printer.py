@@ -150,7 +150,7 @@ class Printer(ExpressionPrinter):
             "panel": self.pointer(panel),
             "panel_stride": c_size(panel.address.stride(column if is_thin else depth)),
             "depth": c_size(product(_valid(panel, axis) for axis in multiply.state.stage.over)),
-            **{"resumes": f"{c_size(each)} > 0" for each in multiply.resumes},
+            **({"resumes": f"{c_size(sum(multiply.resumes))} > 0"} if multiply.resumes else {}),
         }
         block = (sequence.size for sequence in mapping.accumulator.values())
         shape = ", ".join(map(c_size, (_valid(sums, row), _valid(sums, column), *block)))

@@ -53,7 +53,11 @@ class ElementwisePrinter(Visitor):
     def read(self, read: Read) -> None:
         dims = self.dims(read.result.sequences)
         mask = self.mask(read.window.mask, dims)
-        arguments = [self._pointers(read.window, dims), mask, mask and read.zeroed and "other=0"]
+        arguments = [
+            self._pointers(read.window, dims),
+            mask,
+            "other=0" if mask and read.zeroed else "",
+        ]
         self.assign(read.result, f"tl.load({', '.join(filter(None, arguments))})")
 
     def write(self, write: Write) -> None:

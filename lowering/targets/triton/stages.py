@@ -1,6 +1,7 @@
 """Prints the state of each kind of stage: how it starts, takes a tile, and finishes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -173,4 +174,9 @@ class OnlineFold(StagePrinter):
             self.printer.assign(result, self.names[result.value.number])
 
 
-STAGE_PRINTERS = {Reduce: Reduction, TopK: Search, Dot: Product, Carry: OnlineFold}
+STAGE_PRINTERS: dict[type, Callable[[State, ElementwisePrinter], StagePrinter]] = {
+    Reduce: Reduction,
+    TopK: Search,
+    Dot: Product,
+    Carry: OnlineFold,
+}
