@@ -160,7 +160,8 @@ class _Printer(Visitor):
         declared = []
         for var in results:
             self._names[var] = f"%{len(self._names)}"
-            declared.append(f"{self._names[var]}: {NAMES[var.dtype]}[{_shape(var.sequences)}]")
+            kind = NAMES.get(var.dtype, var.dtype)  # a target's instructions may have others
+            declared.append(f"{self._names[var]}: {kind}[{_shape(var.sequences)}]")
         self._line(f"{', '.join(declared)} = {text}")
 
     def _state(self, state: State) -> str:
