@@ -2,28 +2,34 @@
 
 python -m benchmarks.neuron run [names]       check and time the workloads on a trn instance
 python -m benchmarks.neuron estimate [names]  what their kernels need, fused and unfused
+python -m benchmarks.neuron recorded          accel's kernels beside times recorded on a trn2
+python -m benchmarks.neuron calibrate [--fit] the cost model's error on recorded times
 python -m benchmarks.neuron compare SDK LIB   beside AWS's kernels, from checkouts of
                                               aws-neuron-sdk and nki-library
 """
 
 import argparse
 import functools
-import importlib
 import importlib.util
+import os
 import runpy
+import statistics
 import sys
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import accel_backend
 from accel_backend.nki import sdk, simulated
 from accel_backend.nki.inspection import Inspection, TensorSpec, inspect
+from benchmarks import neuron_recordings
 from benchmarks.timing import interleaved
 from benchmarks.workloads import WORKLOADS
 
@@ -58,7 +64,7 @@ def unfused_seconds(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") ->
 
 
 def estimate(args: argparse.Namespace) -> bool:
-    print(f"Estimates for one core of {args.chip}, from documented rates.")
+    print(f"The cost model's estimates for {args.chip}, on {sdk.cores(args.chip)} core(s).")
     print(_row("workload", "kernels", "SBUF MiB", "HBM MB", "instructions", "us", "unfused us"))
     for name in args.names or WORKLOADS:
         fn, inputs = WORKLOADS[name].build(args.scale)
@@ -74,6 +80,31 @@ def estimate(args: argparse.Namespace) -> bool:
     return True
 
 
+def recorded(args: argparse.Namespace) -> bool:
+    print("Microseconds on both cores of trn2. Only accel's are estimates.")
+    print(_row("", "eager", "NKI by hand", "accel", width=32))
+    for name, (fn, shapes, dtype, *times) in neuron_recordings.PROGRAMS.items():
+        with FakeTensorMode():  # `explain` also runs it, which takes minutes in half precision
+            inputs = [torch.zeros(shape, dtype=dtype) for shape in shapes]
+        ours = estimated_seconds(fn, *inputs)
+        print(_row(name, *(t or "" for t in times), f"{ours * 1e6:.0f}", width=32), flush=True)
+    return True
+
+
+def calibrate(args: argparse.Namespace) -> bool:
+    groups = {"fitted": neuron_recordings.FITTED, "held out": neuron_recordings.HELD_OUT}
+    for title, recordings in groups.items():
+        print(_row(title, "recorded us", "estimated us", "error", width=32))
+        errors = neuron_recordings.errors(recordings)
+        for each, error in zip(recordings, errors, strict=True):
+            estimated = f"{each.microseconds * (1 + error):.0f}"
+            print(_row(str(each), each.microseconds, estimated, f"{error:+.0%}", width=32))
+        print(f"mean size of the error: {statistics.fmean(map(abs, errors)):.0%}\n", flush=True)
+    for name, value in neuron_recordings.fit().items() if args.fit else ():
+        print(f"{name} = {value:.3g}")
+    return True
+
+
 def compare(args: argparse.Namespace) -> bool:
     # The library's own __init__ swaps packages, so its folders are registered bare.
     root = args.library / "src" / "nkilib_src"
@@ -86,9 +117,9 @@ def compare(args: argparse.Namespace) -> bool:
         figures = (ours * 1e6, theirs.estimated_seconds * 1e6, ours / theirs.estimated_seconds)
         print(_row(label, *map(format, figures, (".1f", ".1f", ".2f"))), flush=True)
 
-    print("Estimates for one core of trn2, from documented rates.")
+    print("The cost model's estimates for one core of trn2.")
     print(_row("", "accel us", "AWS us", "ratio"))
-    with simulated("trn2"):
+    with simulated("trn2"), mock.patch.dict(os.environ, NEURON_LOGICAL_NC_CONFIG="1"):
         matmul = runpy.run_path(str(tutorial))["nki_matmul_fully_optimized_"]
         operands = [torch.ones(1024, n, dtype=torch.float16) for n in (4096, 2048)]
         specs = (TensorSpec(tuple(x.shape), "float16") for x in operands)
@@ -116,7 +147,8 @@ def run(args: argparse.Namespace) -> bool:
         torch._dynamo.reset()
         try:
             right, *times = _check_and_time(*WORKLOADS[name].build(args.scale), device, wait)
-            print(_row(name, "right" if right else "WRONG", *(f"{t * 1e6:.0f}" for t in times)))
+            cells = ("fails" if t is None else f"{t * 1e6:.0f}" for t in times)
+            print(_row(name, "right" if right else "WRONG", *cells))
         except Exception as error:  # the other workloads are still worth knowing about
             right = False
             print(_row(name, "FAILED"), f"{type(error).__name__}: {error}")
@@ -129,7 +161,7 @@ def _check_and_time(
     inputs: Sequence[torch.Tensor],
     device: torch.device,
     wait: Callable[[], None],
-) -> tuple[bool, float, float, float]:
+) -> tuple[bool, float, float, float | None]:
     compiled = torch.compile(fn, backend="accel", options=OPTIONS)
     moved = [x.to(device) for x in inputs]
     pairs = zip(tree_leaves(compiled(*moved)), tree_leaves(fn(*inputs)), strict=True)
@@ -139,9 +171,20 @@ def _check_and_time(
         # A lazy device computes only results that are still alive when it is waited for.
         return lambda: (function(*moved), wait())
 
-    times = interleaved({"accel": finished(compiled), "eager": finished(fn)}, budget_seconds=10)
+    contenders = {"accel": finished(compiled), "eager": finished(fn)}
+    try:
+        contenders["eager"]()
+    except Exception as error:  # the device's compiler refuses some operators, such as a long topk
+        print(f"eager fails: {type(error).__name__}: {error}".partition("\n")[0], file=sys.stderr)
+        del contenders["eager"]
+    times = interleaved(contenders, budget_seconds=10)
     estimated = estimated_seconds(fn, *inputs, chip=sdk.chip_name())
-    return right, times["accel"].median, estimated, times["eager"].median
+    return (
+        right,
+        times["accel"].median,
+        estimated,
+        times["eager"].median if "eager" in times else None,
+    )
 
 
 def _agrees(got: torch.Tensor, want: torch.Tensor) -> bool:
@@ -153,7 +196,7 @@ def _agrees(got: torch.Tensor, want: torch.Tensor) -> bool:
 
 
 def _open_device(kind: str | None) -> tuple[torch.device, Callable[[], None]]:
-    kind = kind or ("xla" if importlib.util.find_spec("torch_xla") else "neuron")
+    kind = kind or sdk.device_type()
     if kind == "cpu":
         return torch.device(kind), lambda: None
     if missing := sdk.what_to_install(kind):
@@ -161,23 +204,28 @@ def _open_device(kind: str | None) -> tuple[torch.device, Callable[[], None]]:
     if kind == "xla":
         xla = importlib.import_module("torch_xla")
         return xla.device(), lambda: xla.sync(wait=True)
-    return torch.device(kind), importlib.import_module("torch_neuronx").synchronize
+    if not importlib.util.find_spec("torch_neuronx"):
+        sys.exit("timing needs torch-neuronx, to wait for the device")
+    wait = importlib.import_module("torch_neuronx").synchronize  # importing it adds the device
+    return torch.device(kind), wait
 
 
-def _row(label: str, *cells: object) -> str:
-    return f"{label:20}" + "".join(f"{cell!s:>14}" for cell in cells)
+def _row(label: str, *cells: object, width: int = 20) -> str:
+    return f"{label:{width}}" + "".join(f"{cell!s:>14}" for cell in cells)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
-    commands = {action.__name__: action for action in (run, estimate, compare)}
+    commands = {action.__name__: action for action in (run, estimate, recorded, calibrate, compare)}
     subparsers = parser.add_subparsers(dest="command", required=True)
-    running, estimating, comparing = (subparsers.add_parser(n, prog=n) for n in commands)
+    parsers = (subparsers.add_parser(name, prog=name) for name in commands)
+    running, estimating, _, calibrating, comparing = parsers
     for each in (running, estimating):
         each.add_argument("names", nargs="*")
         each.add_argument("--scale", type=float, default=1.0, help="shrinks the workloads")
     running.add_argument("--device", choices=("xla", "neuron", "cpu"))
     estimating.add_argument("--chip", choices=("trn1", "trn2", "trn3"), default="trn2")
+    calibrating.add_argument("--fit", action="store_true", help="fit the constants again")
     comparing.add_argument("sdk", type=Path)
     comparing.add_argument("library", type=Path)
     comparing.add_argument("--rows", type=int, default=4096)

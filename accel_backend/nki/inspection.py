@@ -5,6 +5,7 @@ from typing import Any
 
 from accel_backend.nki.simulator.launch import TensorSpec, jit
 from accel_backend.nki.simulator.memory import Buffer
+from lowering.targets.nki import costs
 from lowering.targets.nki.chips import PARTITIONS, chip_named
 
 __all__ = ["Inspection", "TensorSpec", "inspect"]
@@ -18,7 +19,7 @@ class Inspection:
     sbuf_bytes: int
     psum_bytes: int
     hbm_bytes: int  # read and written, by all cores
-    estimated_seconds: float  # from documented rates; never compared with hardware
+    estimated_seconds: float  # of the whole launch, by the cost model
     instructions: int  # in one core's program, where a rolled loop's body counts once
 
     def __str__(self) -> str:
@@ -42,6 +43,6 @@ def inspect(kernel: Any, *args: Any, chip: str = "trn2", **kwargs: Any) -> Inspe
         sbuf_bytes=PARTITIONS * max(outcome.peak_bytes[Buffer.sbuf] for outcome in outcomes),
         psum_bytes=PARTITIONS * max(outcome.peak_bytes[Buffer.psum] for outcome in outcomes),
         hbm_bytes=sum(timeline.hbm_bytes for timeline in timelines),
-        estimated_seconds=max(timeline.end for timeline in timelines),
+        estimated_seconds=costs.LAUNCH_SECONDS + max(timeline.end for timeline in timelines),
         instructions=max(outcome.core.instructions for outcome in outcomes),
     )

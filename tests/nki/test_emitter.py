@@ -175,7 +175,7 @@ def test_add(columns):
     x, y = torch.randn(2, 128, columns)
     (kernel,) = check(lambda x, y: x + y, x, y, exact=True).kernels
     assert ("in range(" in kernel.source) == (columns == 2048)
-    assert kernel.inspect("trn2").hbm_bytes == 3 * x.nbytes
+    assert kernel.inspect("trn1").hbm_bytes == 3 * x.nbytes
 
 
 def test_float16_matmul_with_a_transposed_left_operand():

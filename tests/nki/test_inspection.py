@@ -1,9 +1,12 @@
 """The cost model, and inspecting kernels without data."""
 
+import statistics
+
 import pytest
 
 from accel_backend.nki import SimulationError
 from accel_backend.nki.inspection import TensorSpec, inspect
+from benchmarks.neuron_recordings import HELD_OUT, errors
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import CHIPS, TRN2, Engine
 from tests.nki.snippets import simulated_kernel
@@ -43,8 +46,9 @@ def test_dma_needs_many_partitions_and_long_runs():
     [
         ("nisa.tensor_copy(t, wide)", 512, 0.96e9),
         ("nisa.tensor_copy(t.view(nl.float16), wide.view(nl.float16))", 256, 0.96e9),
+        ("nisa.tensor_copy(t.view(nl.uint16), wide.view(nl.uint16))", 1024, 0.96e9),
         ("nisa.tensor_copy(t[:, 0], wide[:, 0])", 64, 0.96e9),
-        ("nisa.tensor_tensor(t, wide, wide, nl.add)", 1024, 0.96e9),
+        ("nisa.tensor_tensor(t, wide, wide, nl.add)", 512, 0.96e9),
         ("nisa.tensor_tensor(t, wide, p, nl.add)", 512, 0.96e9),
         ("nisa.reciprocal(t, wide)", 4096, 0.96e9),
         ("nisa.max8(t[:, 0:8], wide)", 512, 0.96e9),
@@ -62,6 +66,7 @@ def test_instruction_cost(instruction, cycles, hertz):
                 {instruction}
         """).estimated_seconds
 
+    cycles += 0 if "matmul" in instruction else costs.INSTRUCTION_CYCLES
     assert (repeated(60) - repeated(40)) / 20 == pytest.approx(cycles / hertz)
 
 
@@ -71,8 +76,21 @@ def test_fresh_tiles_let_dma_and_compute_overlap_and_a_reused_one_does_not():
         "    def step", "    shared = empty((128, 4096))\n    def step"
     )
     transfer, compute = TILE_BYTES / 368e9, 4096 / 0.96e9
-    assert inspected(unrolled).estimated_seconds == pytest.approx(50 * transfer, rel=0.03)
+    running = inspected(unrolled).estimated_seconds - costs.LAUNCH_SECONDS
+    assert running == pytest.approx(50 * transfer, rel=0.05)
     assert inspected(reused).estimated_seconds > 50 * (transfer + compute)
+
+
+def test_small_transfers_cost_their_issue():
+    few, many = (inspected(f"for _ in range({n}): nl.load(x)") for n in (10, 30))
+    added = many.estimated_seconds - few.estimated_seconds
+    assert added == pytest.approx(20 * costs.DMA_ISSUE_SECONDS)
+
+
+@pytest.mark.parametrize("most_microseconds", [400, pytest.param(5000, marks=pytest.mark.slow)])
+def test_error_on_recorded_kernels_that_were_not_fitted(most_microseconds):
+    recordings = [each for each in HELD_OUT if each.microseconds < most_microseconds]
+    assert statistics.fmean(map(abs, errors(recordings))) < 0.25
 
 
 def test_rolled_loop_costs_its_body_times_the_trip_count():

@@ -47,17 +47,17 @@ def _cycles(chip: Chip, instruction: Instruction) -> float:
             return costs.transpose_cycles(inputs[0].shape[0], inputs[0].width)
         case "tensor_copy" | "tensor_scalar" if engine is Engine.vector:
             tiles = (dst, inputs[0])
-            half = all(tile.itemsize == 2 for tile in tiles)
+            half = all(tile.dtype in ("bfloat16", "float16") for tile in tiles)
             strided = any(_run_length(tile) == 1 for tile in tiles)
             return costs.unary_cycles(chip, n, half=half, strided=strided, psum=_any_in_psum(tiles))
         case "tensor_tensor":
             packed = engine is Engine.vector and _runs_packed(chip, instruction)
-            return costs.binary_cycles(n, psum=_any_in_psum(inputs), packed=packed)
+            return costs.binary_cycles(n, psum=_any_in_psum(inputs), packed=packed, chip=chip)
         case "scalar_tensor_tensor" | "tensor_tensor_scan":
-            return costs.binary_cycles(n)
+            return costs.binary_cycles(n, chip=chip)
         # Assumed: select_reduce costs what the other select does, and a constant needs no port.
         case "tensor_copy_predicated" | "select_reduce" if len(inputs) > 1:
-            return costs.binary_cycles(n, psum=_any_in_psum(inputs)) + readout
+            return costs.binary_cycles(n, psum=_any_in_psum(inputs), chip=chip) + readout
         case "tensor_reduce":
             packed = detail in ("add", "maximum") and dst.dtype == inputs[0].dtype == "bfloat16"
             return costs.reduce_cycles(n, packed=packed)

@@ -44,9 +44,8 @@ class NkiRuntime(Runtime):
         inputs, _ = parameters(program.schedule)
         specs = [TensorSpec(x.stored_shape, str(x.dtype).removeprefix("torch.")) for x in inputs]
         module = load_source(program.source, _label(program.source, program), arch)
-        return inspect(
-            getattr(module, program.name), *(specs or [TensorSpec((1,), "float32")]), chip=arch
-        )
+        kernel = getattr(module, program.name)[sdk.cores(arch)]
+        return inspect(kernel, *(specs or [TensorSpec((1,), "float32")]), chip=arch)
 
     def _module(self, source: str, program: Program) -> ModuleType:
         if self._device.type == "cpu":

@@ -1,4 +1,4 @@
-"""Estimated costs of NKI instructions, from AWS's documented rates. None was measured.
+"""Estimated costs of NKI instructions, from AWS's documented rates and three fitted constants.
 
 An instruction's cost depends on the elements per partition, whatever the number of partitions.
 Where the documentation gives no figure, a comment says what is assumed.
@@ -6,7 +6,12 @@ Where the documentation gives no figure, a comment says what is assumed.
 
 import math
 
-from lowering.targets.nki.chips import PARTITIONS, Chip, Engine
+from lowering.targets.nki.chips import PARTITIONS, TRN2, Chip, Engine
+
+# Fitted to times recorded on a trn2, by `python -m benchmarks.neuron calibrate --fit`.
+LAUNCH_SECONDS = 14e-6
+DMA_ISSUE_SECONDS = 900e-9  # a core starts its transfers one at a time, however small they are
+INSTRUCTION_CYCLES = 80  # on top of its elements, on every engine but the tensor engine
 
 MIN_CYCLES = 64
 RESULT_LATENCY_CYCLES = 100  # until an instruction that needs the result can start
@@ -24,24 +29,27 @@ DMA_RUN_OVERHEAD_BYTES = 256
 
 def seconds(chip: Chip, engine: Engine, cycles: float) -> float:
     """The estimated time for which an instruction occupies its engine."""
-    return max(cycles, MIN_CYCLES) / chip.hertz(engine)
+    overhead = 0 if engine is Engine.tensor else INSTRUCTION_CYCLES
+    return (max(cycles, MIN_CYCLES) + overhead) / chip.hertz(engine)
 
 
 def unary_cycles(
     chip: Chip, n: int, *, half: bool = False, strided: bool = False, psum: bool = False
 ) -> float:
-    """`tensor_copy` or `tensor_scalar` on the vector engine; `half` means 16-bit tiles."""
+    """`tensor_copy` or `tensor_scalar` on the vector engine; `half` means 16-bit floats."""
     if not half or chip.generation < 3 or (strided and psum):
         return n
     return n / 2 if strided or psum else n / 4
 
 
-def binary_cycles(n: int, *, psum: bool = False, packed: bool = False) -> float:
-    """An instruction that reads two tiles, which share a port unless one is in PSUM.
+def binary_cycles(n: int, *, psum: bool = False, packed: bool = False, chip: Chip = TRN2) -> float:
+    """An instruction that reads two tiles. `packed` is for `tensor_tensor`'s faster 16-bit forms.
 
-    `packed` is for the 16-bit forms of `tensor_tensor` that handle two elements a cycle.
+    On trn1 the tiles share a port unless one is in PSUM. Times recorded on trn2 rule that out for
+    `tensor_tensor`. Assumed: the other such instructions follow it.
     """
-    return n if psum or packed else 2 * n
+    cycles = n if psum or chip.generation >= 3 else 2 * n
+    return cycles / 2 if packed else cycles
 
 
 def reduce_cycles(n: int, *, packed: bool = False) -> float:
@@ -94,7 +102,7 @@ def dma_seconds(
     share = min(1, engines_used * PARTITIONS_PER_DMA_ENGINE / PARTITIONS)
     run_bytes = min(run_bytes or DMA_PEAK_RUN_BYTES, DMA_PEAK_RUN_BYTES)
     efficiency = _payload_fraction(run_bytes) / _payload_fraction(DMA_PEAK_RUN_BYTES)
-    return size_bytes / (chip.dma_bytes_per_second * share * efficiency)
+    return max(DMA_ISSUE_SECONDS, size_bytes / (chip.dma_bytes_per_second * share * efficiency))
 
 
 def dma_transpose_slowdown(*, from_hbm: bool) -> float:
