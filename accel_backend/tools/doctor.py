@@ -61,7 +61,7 @@ def _nki() -> Findings:
     facts = {
         "devices": ", ".join(devices) or "none",
         "chip": sdk.chip_name() + ("" if devices else ", simulated"),
-        "SDK": sdk.what_to_install("xla") or f"nki {_version('nki')}",
+        "SDK": sdk.what_to_install(sdk.device_type()) or f"nki {_version('nki')}",
     }
     return Findings(facts, "the simulator is part of accel: install accel again")
 

@@ -96,6 +96,26 @@ def test_a_missing_sdk_says_what_to_install(runtime):
     assert "pip install 'accel-backend[neuron]'" in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("versions", "is_complete"),
+    [
+        ({"neuronx-cc": "2.27.5334.0", "torch-neuronx": "2.9.0.2.15.32035"}, True),
+        ({"neuronx-cc": "2.27.5334.0", "libtorch-neuronx-lite": "2.12.0.1.0.1284"}, True),
+        ({"neuronx-cc": "2.0.404830", "torch-neuronx": "2.9.0"}, True),
+        ({"neuronx-cc": "2.27.5334.0", "libtorch-neuronx-lite": "0.0.1"}, False),
+        ({"neuronx-cc": "1.0.post1", "torch-neuronx": "1.0"}, False),
+    ],
+)
+def test_awss_releases_are_told_from_placeholders(versions, is_complete, tmp_path, monkeypatch):
+    for name, version in versions.items():
+        folder = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with simulated():
+        assert (sdk.what_to_install("neuron") is None) == is_complete
+
+
 def test_a_standalone_module_needs_only_nki(nki_runtime, tmp_path):
     x = torch.randperm(120).view(20, 6).bfloat16()
     source = Runtimes(Options(target="nki"))[x.device].standalone(program_of(best, x))
@@ -113,3 +133,19 @@ def test_that_command_notices_a_wrong_result(capsys, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda fn, **_: lambda x: fn(x) + 1)
     assert neuron.main(["run", "amax_all", "--device", "cpu", "--scale", "0.001"]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+def test_that_command_outlives_eagers_failure(capsys, monkeypatch):
+    def only_on_the_host(x):
+        calls.append(x)
+        if len(calls) > 1:
+            raise RuntimeError("the compiler refuses sort")
+        return x
+
+    calls, workload = [], SimpleNamespace(build=lambda scale: (only_on_the_host, [torch.ones(4)]))
+    monkeypatch.setitem(neuron.WORKLOADS, "amax_all", workload)
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: torch.clone)
+    monkeypatch.setattr(neuron, "estimated_seconds", lambda *_, **__: 0.0)
+    assert neuron.main(["run", "amax_all", "--device", "cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert out.split()[-4::3] == ["right", "fails"] and "refuses sort" in err
