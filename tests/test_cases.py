@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import cases  # noqa: F401  (registers them)
+from tests import cases, operator_cases
 from tests.casekit import CASES, fresh
 from tests.harness import check, running_on
 
@@ -11,9 +11,27 @@ SELECTIONS = {f"aten.{op}" for op in ("topk", "amax", "amin", "argmax", "argmin"
 SELECTIONS |= {"aten.where", "aten.masked_fill"}
 
 
+def accepted(module):
+    return [
+        n
+        for n, case in CASES.items()
+        if case.build.__module__ == module.__name__ and not case.raises
+    ]
+
+
 @pytest.mark.quick_on("cpu", "triton", "nki")
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.raises])
+@pytest.mark.parametrize("name", accepted(cases))
 def test_matches_eager(name, target):
+    check_case(name, target)
+
+
+@pytest.mark.quick_on("cpu")
+@pytest.mark.parametrize("name", accepted(operator_cases))
+def test_operator_matches_eager(name, target):
+    check_case(name, target)
+
+
+def check_case(name, target):
     case = CASES[name]
     fn, calls = case.build()
     trace = check(

@@ -52,8 +52,8 @@ LOOKUPS = {
     "expanded, then computed": lambda x, at: F.embedding(at, x[:1].expand(4, 6) * 2).amax(1),
     "expanded, then reshaped": lambda x, at: x[0].expand(2, 2, 6).reshape(4, 6).index_select(0, at),
     "constant": lambda x, at: torch.ones_like(x).gather(0, at[:, None]),
-    "one of two indices": lambda x, at: x[:, :1].expand(4, 4)[at % 4, at],
-    "one row": lambda x, at: x[:1].index_select(0, at // 4),
+    "one of two indices": lambda x, at: x[:, :1].expand(4, 4)[at.clamp(max=3), at],
+    "one row": lambda x, at: x[:1].index_select(0, (at > 3).long()),
 }
 
 

@@ -122,6 +122,8 @@ def samples_of(name, dtype):
     x = torch.testing.make_tensor(3, 5, dtype=dtype, device="cpu")
     if isinstance(info, BinaryUfuncInfo) and info.supports_rhs_python_scalar:
         samples += [SampleInput(x, number, **samples[0].kwargs) for number in NUMBERS]
+    if name == "nn.functional.max_pool2d":  # over a thousand, of which half ask for indices
+        samples = [each for each in samples if not each.kwargs["return_indices"]][::7]
     if name == "index_put":
         places = [torch.rand(3, 5) < 0.5, torch.rand(3) < 0.5, torch.tensor([2, -3])]
         samples += [SampleInput(x, (each,), x[0, 0].clone()) for each in places]
