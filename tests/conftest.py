@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from accel_backend.runtime.cpu import processor
+
 pytest_plugins = ["tests.triton.plugin"]
 
 TARGETS = ("ir", "loops", "cpu", "triton", "nki")
@@ -40,6 +42,12 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
     os.environ.setdefault("ACCEL_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def own_products(monkeypatch):
+    """Which products go to torch's library depends on the processor's maker."""
+    monkeypatch.setattr(processor, "_library_types", lambda instructions: frozenset())
 
 
 @pytest.fixture(autouse=True)

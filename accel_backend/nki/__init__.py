@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -34,5 +35,5 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def _simulated_library() -> ModuleType:
-    path = library.path_of("topk")
+    path = Path(library.__file__).with_name("topk.py")
     return modules.load_source(path.read_text(encoding="utf-8"), str(path))

@@ -319,6 +319,11 @@ class Gather(Value):
         return ordered((*without(self.value.axes, self.over), *self.index.axes))
 
 
+def result_number(value: Value) -> int:
+    """Which of its stage's results a value is. A topk's values come before their positions."""
+    return value.number if isinstance(value, Component) else int(isinstance(value, Positions))
+
+
 def walk(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
     """Each value after its operands. Those that `stop` picks are listed but not entered."""
     seen: dict[Value, None] = {}

@@ -15,17 +15,16 @@ from lowering.ir import (
     Buffer,
     Carry,
     Cast,
-    Component,
     Const,
     Dot,
     InRange,
     Map,
-    Positions,
     Reduce,
     Stage,
     TopK,
 )
 from lowering.ir.interpreter import AxisTensors, flat_memory
+from lowering.ir.values import result_number
 from lowering.loops.nodes import (
     Address,
     Compute,
@@ -214,8 +213,7 @@ class _Run(Visitor, AxisTensors):
             order = self.ranking(stage, values, exists, ranks)[..., None]
             found = tuple(torch.take_along_dim(x, order, -1)[..., 0] for x in (values, positions))
         for var in finish.results:
-            number = var.value.number if isinstance(var.value, Component) else 0
-            self.vars[var] = found[1 if isinstance(var.value, Positions) else number]
+            self.vars[var] = found[result_number(var.value)]
         for window, result in zip(finish.windows, () if isinstance(stage, Dot) else found):
             self._store(window, result)
 

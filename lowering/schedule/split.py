@@ -31,6 +31,7 @@ from lowering.ir import (
 )
 from lowering.ir.folds import Folder, Plain, Term, values_of
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.values import result_number
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.passes.folds import gather_from_stages
 from lowering.sizes import Size, Sizes, contiguous_strides, floor_div, normal
@@ -123,7 +124,7 @@ class _Cut:
         loaded = (Load(store.buffer, Index.flat((*stage.axes, parts))) for store in stores)
         merged = values_of(folder.merge(*(Term((each,), (parts,)) for each in loaded)))
         for result in kernel.results_of(stage):
-            self.merged[result] = merged[result.number if isinstance(result, Component) else 0]
+            self.merged[result] = merged[result_number(result)]
         return stores
 
     def _store_candidates(self, topk: TopK, kernel: Kernel) -> list[Store]:

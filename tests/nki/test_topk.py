@@ -10,6 +10,7 @@ import torch
 
 from accel_backend.nki.inspection import TensorSpec, inspect
 from accel_backend.nki.simulator.modules import load_source
+from lowering.printing.library import definitions
 from lowering.targets.nki import library
 
 IMPORTS = "import nki\nimport nki.isa as nisa\nimport nki.language as nl\n"
@@ -62,7 +63,7 @@ def tiled(x, k, exact):
         results = stored(values), stored(indices)
     return results
 '''
-SOURCE = IMPORTS + library.definitions("topk", "topk") + KERNELS
+SOURCE = IMPORTS + definitions(library.__name__, "topk") + KERNELS
 
 either_end = pytest.mark.parametrize("largest", [True, False], ids=["largest", "smallest"])
 
@@ -198,8 +199,8 @@ def test_estimated_cost_of_exactness(width, k):
 
 
 def test_pasted_source_holds_only_what_is_used():
-    assert "def _write_keys" in library.definitions("topk", "merge_topk")
-    assert "def topk(" not in library.definitions("topk", "merge_topk")
+    assert "def _write_keys" in definitions(library.__name__, "merge_topk")
+    assert "def topk(" not in definitions(library.__name__, "merge_topk")
 
 
 def test_example(nki_runtime):

@@ -9,21 +9,20 @@ from lowering.ir import (
     Axes,
     Axis,
     Carry,
-    Component,
     Dot,
-    Positions,
     Reduce,
     Stage,
     TopK,
     Value,
     walk,
 )
+from lowering.ir.values import result_number
 from lowering.passes.broadcast import unbroadcast
 from lowering.schedule import Pass, Phase, Place, Placement, Tiling
+from lowering.schedule.bundles import Bundle, all_bundles, bundles_of, ending_with
+from lowering.schedule.places import needed
 from lowering.sizes import contiguous_strides
-from lowering.targets.cpu.bundles import Bundle, all_bundles, bundles_of, ending_with
 from lowering.targets.cpu.costs import Method, is_costly
-from lowering.targets.cpu.places import needed
 from lowering.targets.cpu.product.arrangement import arrange_product
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.staging import CpuSweep, Staging
@@ -92,9 +91,8 @@ class Arranger:
             sweeps, last = [], tile.sweep(order, lane, bundle.roots, writes=writes)
         outer.places |= kept
         for stage, places in results.items():
-            for result in self._placement.kernel.results_of(stage):
-                number = result.number if isinstance(result, Component) else 0
-                outer.places[result] = places[1 if isinstance(result, Positions) else number]
+            used = self._placement.kernel.results_of(stage)
+            outer.places |= {result: places[result_number(result)] for result in used}
         return [*sweeps, replace(last, members=bundle.members, results=results, method=method)]
 
     def _loop_order(

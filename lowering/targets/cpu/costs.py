@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from lowering.ir import OPS, Axes, Axis, Map, Stage, Value, without
 from lowering.schedule import Indexing, Place
+from lowering.schedule.bundles import Bundle
+from lowering.schedule.places import needed, unit_axis
 from lowering.sizes import Size, Sizes, ceil_div, is_static
-from lowering.targets.cpu.bundles import Bundle
-from lowering.targets.cpu.places import needed, unit_axis
 
 MOST_TRANSPOSED = 1 << 14  # elements per row
 MOST_RANKS_IN_REGISTERS = 16

@@ -23,10 +23,9 @@ from lowering.loops import (
     statements,
 )
 from lowering.passes.broadcast import unbroadcast
+from lowering.printing.lines import Lines
 from lowering.sizes import Size, normal
-from lowering.targets.cpu.narrowing import Narrowing
-from lowering.targets.cpu.text import c_size, element_name, lane_type, literal
-from lowering.targets.lines import Lines
+from lowering.targets.cpu.text import Narrowing, c_size, element_name, lane_type, literal
 
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "neg": "-",

@@ -4,11 +4,11 @@ import math
 
 from lowering.ir import Axis, Carry, Kernel, Load, Stage, walk, without
 from lowering.schedule import Indexing
+from lowering.schedule.bundles import Bundle
+from lowering.schedule.places import memory_places, needed, unit_axis
 from lowering.sizes import ceil_div, is_static, product, round_up
-from lowering.targets.cpu.bundles import Bundle
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.machine import Machine
-from lowering.targets.cpu.places import memory_places, needed, unit_axis
 
 TASK_ELEMENTS = 4096  # so that a task's passes find its rows in the first-level cache
 PAGE = 1024  # elements of each row, when a task reduces down its columns

@@ -8,21 +8,22 @@ from itertools import starmap
 import torch
 
 from lowering.ir import Axes, Axis, Carry, Kernel, Load, Stage, TopK, volume, walk, without
+from lowering.passes.bounds import INT32_MAX
 from lowering.refusal import Refusal
 from lowering.schedule import Grid, Indexing, Pass, Placement, Schedule, Tiling
+from lowering.schedule.bundles import Bundle, all_bundles, is_read_once
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.schedule.split import can_split, split
 from lowering.sizes import Size, Sizes, ceil_div, floor_div
 from lowering.targets.cpu.arrangement import Arranger
-from lowering.targets.cpu.bundles import Bundle, all_bundles, is_read_once
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
-from lowering.targets.cpu.narrowing import INT32_MAX, Narrowing
 from lowering.targets.cpu.product.choice import plan_product
 from lowering.targets.cpu.product.plan import ProductPlan, stream_order
 from lowering.targets.cpu.product.tiling import Tiler
 from lowering.targets.cpu.row_tiles import piece_tiles, row_tiles, tables
 from lowering.targets.cpu.staging import Staging
+from lowering.targets.cpu.text import Narrowing
 
 WORTH_A_LAUNCH = 1 << 17  # elements
 DEPTH_PER_ELEMENT = 8  # multiply-adds that take as long as an element of any other pass

@@ -12,12 +12,11 @@ import torch
 from lowering.ir import Axes, Axis, Gather, Kernel, Load, Value, walk, without
 from lowering.passes.broadcast import unbroadcast
 from lowering.schedule import Constraint, Indexing, Place, Sweep, Vector
-from lowering.targets.cpu.bundles import Bundle, ending_with
+from lowering.schedule.bundles import Bundle, ending_with
+from lowering.schedule.places import Scratch, gathered, memory_places, needed, unit_axis
 from lowering.targets.cpu.costs import Costs, Method
-from lowering.targets.cpu.narrowing import Narrowing
-from lowering.targets.cpu.places import Scratch, gathered, memory_places, needed, unit_axis
 from lowering.targets.cpu.prefetching import lookahead
-from lowering.targets.cpu.text import lane_type
+from lowering.targets.cpu.text import Narrowing, lane_type
 
 _TRANSPOSABLE = (torch.float16, torch.bfloat16)  # besides the types that vectors hold
 MOST_CACHED = 1 << 18  # elements of a tile that a later sweep still finds in the cache

@@ -4,8 +4,10 @@ import math
 
 import torch
 
+from lowering.ir import Kernel, Value
 from lowering.ir.dtypes import NAMES, Number, arithmetic_type
-from lowering.sizes import Size, SizePrinter, normal
+from lowering.passes.bounds import narrow_values
+from lowering.sizes import Size, SizePrinter, Sizes, normal
 
 
 class _CSizePrinter(SizePrinter):
@@ -28,6 +30,16 @@ def element_name(dtype: torch.dtype) -> str:
 def lane_type(dtype: torch.dtype) -> torch.dtype:
     """The type that a vector holds `dtype` in."""
     return torch.int32 if dtype == torch.bool else arithmetic_type(dtype)
+
+
+class Narrowing:
+    """The type that the lanes hold a value in: int64 that fits goes in a register with floats."""
+
+    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
+        self._narrow = narrow_values(kernel, sizes)
+
+    def __call__(self, value: Value) -> torch.dtype:
+        return torch.int32 if value in self._narrow else lane_type(value.dtype)
 
 
 def literal(number: Number, dtype: torch.dtype) -> str:

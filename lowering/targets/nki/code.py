@@ -11,10 +11,10 @@ import sympy
 import torch
 
 from lowering.ir import Axes, Axis
+from lowering.printing.lines import Lines
 from lowering.schedule import Level
 from lowering.schedule.indexing import Sequences
 from lowering.sizes import Size, as_python, contiguous_strides, normal, product
-from lowering.targets.lines import Lines
 from lowering.targets.nki.instructions import stored_as, words
 from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.text import Pattern, call, merged, nki_type, text, written
@@ -61,7 +61,6 @@ class Code(Lines):
     def __init__(self, layout: TileLayout) -> None:
         super().__init__()
         self.frame = Frame(layout, layout.tiles[layout.partition] if layout.partition else 1)
-        self.routines: set[tuple[str, str]] = set()  # (library module, function)
 
     @contextmanager
     def framed(self, **changes: Any) -> Iterator[None]:
@@ -83,10 +82,6 @@ class Code(Lines):
 
     def issue(self, instruction: str, *args: str, **options: str) -> None:
         self(call(f"nisa.{instruction}", *args, **options))
-
-    def routine(self, module: str, function: str, *args: str, **options: str) -> str:
-        self.routines.add((module, function))
-        return call(function, *args, **options)
 
     def declare(self, stem: str, dtype: torch.dtype, width: Size) -> str:
         name, shape = self.name(stem), (self.frame.partitions, width * words(dtype))

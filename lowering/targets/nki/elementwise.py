@@ -11,7 +11,7 @@ from lowering.targets.nki import transfers
 from lowering.targets.nki.code import Code, Shape, Tile
 from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite
 from lowering.targets.nki.instructions import Instruction, Limb
-from lowering.targets.nki.text import literal, nki_type, written
+from lowering.targets.nki.text import call, literal, nki_type, written
 
 VALID = "valid"  # the kernel's column that stays 1 while every index is in range
 
@@ -74,7 +74,7 @@ class ElementwisePrinter(Visitor):
                     code.issue("tensor_copy", destination, code.view(self.tiles[limb], shape))
             case Instruction("check"):
                 valid, tests = Tile(VALID, dtype, {}, None), self.tiles[operands[1]]
-                code(code.routine("tiles", "require", code.view(valid), code.view(tests)))
+                code(call("require", code.view(valid), code.view(tests)))
                 return source
             case Instruction("bits"):
                 tile = replace(source, name=code.name("bits"), dtype=dtype)
@@ -140,7 +140,7 @@ class ElementwisePrinter(Visitor):
         if value.is_spent and is_alike and source.frame is code.frame:
             return source
         tile = code.allocate("chosen", value.dtype, shape)
-        engine = code.routine("topk", "spare_engine")
+        engine = call("spare_engine")
         code.issue("tensor_copy", tile.name, code.view(source, shape), engine=engine)
         return tile
 

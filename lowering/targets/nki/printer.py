@@ -80,10 +80,10 @@ class Printer(ElementwisePrinter):
         if shares:
             first, count = f"{trips // 2 * step} * core", f"({trips} + cores - 1) // cores"
         function, rolled = code.name(f"{counter}_body"), (*code.frame.rolled, loop.level)
-        code(f"{counter} = {code.routine('tiles', 'new_counter', first)}")
+        code(f"{counter} = {call('new_counter', first)}")
         with code.indented(f"def {function}(_):"):
             self._body(loop, step, rolled=rolled, is_shared_out=shares or code.frame.is_shared_out)
-            code(code.routine("tiles", "advance", str(counter), str(step)))
+            code(call("advance", str(counter), str(step)))
         code(call("nl.fori_loop", "0", count, function))
         if rest:
             self._body(loop, rest, start=trips * step)
@@ -153,7 +153,7 @@ class Printer(ElementwisePrinter):
         if width != sums.place.memory.count:
             result += f"[:, nl.ds({as_python(start)}, {as_python(code.settle(width))})]"
         factors = self._name_of(multiply.first), self._name_of(multiply.second)
-        code(code.routine("tiles", "matmul", result, *factors, add=str(state.is_carried)))
+        code(call("matmul", result, *factors, add=str(state.is_carried)))
 
     def recall(self, recall: Recall) -> None:
         self.tiles[recall.result] = self._stages[recall.state.stage].recall(recall.number)

@@ -9,6 +9,7 @@ from lowering.loops import State, Update, Var
 from lowering.sizes import as_python, product, symbol
 from lowering.targets.nki.code import Code, Tile
 from lowering.targets.nki.elementwise import ElementwisePrinter
+from lowering.targets.nki.text import call
 
 _REDUCERS = {"sum": "nl.add", "max": "nl.maximum", "min": "nl.minimum"}
 
@@ -73,7 +74,7 @@ class Search(StagePrinter):
         if state.is_carried:
             self.widths.append((code.allocate("seen", torch.int32, self.kept), 1))
             names = (tile.name for tile, _ in self.widths)
-            code(code.routine("topk", "start_topk", *names, str(topk.largest)))
+            code(call("start_topk", *names, str(topk.largest)))
 
     def update(self, *operands: Var) -> None:
         code, topk, (operand,) = self.code, self.topk, operands
@@ -82,13 +83,13 @@ class Search(StagePrinter):
         views = [(code.view(x), n) for x, n in (*self.widths, (data, product(over.values())))]
         routine = "merge_topk" if self.state.is_carried else "topk_into"
         if not self.kept:
-            return code(code.routine("topk", routine, *(x for x, _ in views), str(topk.largest)))
+            return code(call(routine, *(x for x, _ in views), str(topk.largest)))
         with code.indented(f"for group in range({as_python(product(self.kept.values()))}):"):
             pieces = (
                 f"{view}[:, nl.ds({as_python(symbol('group') * n)}, {as_python(n)})]"
                 for view, n in views
             )
-            code(code.routine("topk", routine, *pieces, str(topk.largest)))
+            code(call(routine, *pieces, str(topk.largest)))
 
     def result(self, value: Value) -> Tile:
         return self.columns if isinstance(value, Positions) else self.best

@@ -1,10 +1,10 @@
 """The NKI target, and the source files that it makes from its templates."""
 
-from itertools import groupby
 from typing import Any
 
 from lowering.ir import Kernel, Value
 from lowering.loops import build_loops
+from lowering.printing.library import definitions
 from lowering.schedule import Schedule
 from lowering.sizes import Sizes
 from lowering.targets.base import Program, Target, provenance
@@ -39,13 +39,12 @@ class NkiTarget(Target):
         loops = build_loops(schedule)
         printer = Printer(schedule, loops, self._tf32)
         printer.visit(loops.body)
-        by_module = groupby(sorted(printer.code.routines), key=lambda routine: routine[0])
         return _render(
             "kernel",
             schedule,
             name=name,
             provenance=provenance(schedule.kernel),
-            routines=[library.definitions(m, *(f for _, f in used)) for m, used in by_module],
+            routines=definitions(library.__name__, "\n".join(printer.code.lines)),
             is_shared_out=bool(schedule.layout.row_loops),
             valid=VALID,
             axes=_describe_axes(schedule.layout),

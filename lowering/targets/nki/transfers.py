@@ -24,7 +24,7 @@ def load(code: Code, read: Read, name: str, tiles: Mapping[Var, Tile]) -> Tile:
     across, *along = _pattern(code, address, shape, words(value.dtype))
     if code.frame.layout.is_transposed(value):
         source = _window(code, name, value.buffer, address, [*along, across])
-        code(code.routine("tiles", "load_transposed", tile.name, source))
+        code(call("load_transposed", tile.name, source))
     else:
         source = _window(code, name, value.buffer, address, [across, *along])
         code.issue("dma_copy", tile.name, source)
@@ -79,7 +79,7 @@ def _load_indirectly(
 def _add_multiple(code: Code, total: Tile, term: Tile, stride: Size) -> None:
     """A term of an address does not move along the axes that it lacks."""
     view = code.view(term.spread_along(total.shape), total.shape)
-    code(code.routine("tiles", "add_multiple", total.name, view, str(stride)))
+    code(call("add_multiple", total.name, view, str(stride)))
 
 
 def _steps(code: Code, address: Address, shape: Shape, scale: int) -> Pattern:
@@ -113,7 +113,7 @@ def _window(code: Code, name: str, buffer: Buffer, address: Address, pattern: Pa
         lowest = sum(min(0, stride) * lasts[counter] for counter, stride in counters.items())
         terms = f"[{', '.join(counters)}]", str(list(counters.values())), str(-lowest)
         shift = options["scalar_offset"] = code.name("shift")
-        code(f"{shift} = {code.routine('tiles', 'run_time_offset', *terms)}")
+        code(f"{shift} = {call('run_time_offset', *terms)}")
         name, start = _flat(name, buffer), normal(start + lowest)
     return call(f"{name}.ap", text(pattern), offset=as_python(start), **options)
 

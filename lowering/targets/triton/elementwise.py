@@ -18,9 +18,9 @@ from lowering.loops import (
     Write,
 )
 from lowering.passes.broadcast import unbroadcast
+from lowering.printing.lines import Lines
 from lowering.schedule.indexing import Sequences
 from lowering.sizes import Size, as_python, contiguous_strides
-from lowering.targets.lines import Lines
 from lowering.targets.triton import expressions
 from lowering.targets.triton.schedule import TritonSchedule
 from lowering.targets.triton.text import Block, Dims, from_matrix

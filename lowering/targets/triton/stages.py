@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from lowering.ir import SUM, Carry, Component, Dot, Positions, Reduce, TopK, volume
+from lowering.ir import SUM, Carry, Dot, Positions, Reduce, TopK, volume
+from lowering.ir.values import result_number
 from lowering.loops import Finish, Multiply, State, Update, Var
 from lowering.sizes import as_python
 from lowering.targets.triton import expressions
@@ -170,8 +171,7 @@ class OnlineFold(StagePrinter):
 
     def finish(self, finish: Finish) -> None:
         for result in finish.results:
-            assert isinstance(result.value, Component)
-            self.printer.assign(result, self.names[result.value.number])
+            self.printer.assign(result, self.names[result_number(result.value)])
 
 
 STAGE_PRINTERS: dict[type, Callable[[State, ElementwisePrinter], StagePrinter]] = {

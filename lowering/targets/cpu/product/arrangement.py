@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from lowering.ir import Dot, Value
 from lowering.schedule import Constraint, Pass, Phase, Runs, Sweep, Tiling
+from lowering.schedule.bundles import ending_with
 from lowering.sizes import exact_quotient
-from lowering.targets.cpu.bundles import ending_with
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along
 from lowering.targets.cpu.staging import Staging, filled
 

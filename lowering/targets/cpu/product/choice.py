@@ -7,8 +7,8 @@ from itertools import product as pairings
 
 from lowering.ir import Axis, Dot, Value, volume, without
 from lowering.refusal import Refusal
+from lowering.schedule.bundles import Bundle
 from lowering.sizes import ceil_div
-from lowering.targets.cpu.bundles import Bundle
 from lowering.targets.cpu.costs import TRANSPOSITION, Costs, Method
 from lowering.targets.cpu.product.plan import Form, ProductPlan, unit_axes
 from lowering.targets.cpu.product.tiling import Tiler

@@ -8,7 +8,7 @@ import torch
 from lowering.ir import Axes, Axis, Dot, Load, Stage, Store, Value, walk, without
 from lowering.ir.dtypes import arithmetic_type
 from lowering.schedule import MatrixUnit, Tiling, Vector
-from lowering.targets.cpu.bundles import Bundle, ending_with
+from lowering.schedule.bundles import Bundle, ending_with
 
 
 class Form(enum.Enum):

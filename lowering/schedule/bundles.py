@@ -1,4 +1,4 @@
-"""Cuts each phase into bundles: the members that reduce alike, and so can share a sweep."""
+"""For sweeps in steps, cuts a phase into bundles: the members that can share an order of loops."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from lowering.ir import (
     stages_used,
     without,
 )
-from lowering.schedule import Phase, Placement
+from lowering.schedule.placement import Phase, Placement
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Finds the int64 values that fit in 32 bits, and so in one register with the floats."""
+"""Finds the int64 values that fit in 32 bits."""
 
 import torch
 
@@ -17,24 +17,17 @@ from lowering.ir import (
     volume,
 )
 from lowering.sizes import Size, Sizes, is_static
-from lowering.targets.cpu.text import lane_type
 
 INT32_MAX = 2**31 - 1
 ROOMY = 2**26  # assumed of a dynamic size, which leaves room for sums of several
 
 
-class Narrowing:
-    """Says which type the lanes hold a value in."""
-
-    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
-        bounds: dict[Value, float] = {}  # on the magnitude
-        for value in kernel.values:
-            if value.dtype == torch.int64 and (bound := _bound(value, bounds, sizes)) <= INT32_MAX:
-                bounds[value] = bound
-        self._narrow = frozenset(bounds)
-
-    def __call__(self, value: Value) -> torch.dtype:
-        return torch.int32 if value in self._narrow else lane_type(value.dtype)
+def narrow_values(kernel: Kernel, sizes: Sizes) -> frozenset[Value]:
+    bounds: dict[Value, float] = {}  # on the magnitude
+    for value in kernel.values:
+        if value.dtype == torch.int64 and (bound := _bound(value, bounds, sizes)) <= INT32_MAX:
+            bounds[value] = bound
+    return frozenset(bounds)
 
 
 def _bound(value: Value, bounds: dict[Value, float], sizes: Sizes) -> float:
@@ -44,7 +37,7 @@ def _bound(value: Value, bounds: dict[Value, float], sizes: Sizes) -> float:
             return abs(number)
         case Iota(index):
             return _reach(index, sizes)
-        case Positions(topk):  # always found as int32
+        case Positions(topk):  # a target that asks finds them as int32
             count = volume(topk.over)
             return count if is_static(count) else INT32_MAX
         case InRange(_, size):

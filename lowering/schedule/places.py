@@ -1,4 +1,4 @@
-"""Where the values of one task lie: in the user's tensors, or in the thread's scratch memory."""
+"""Where the values of one program lie: in the user's tensors, or in its own scratch memory."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,8 @@ from lowering.ir import (
     Value,
     walk,
 )
-from lowering.schedule import Array, Indexing, Place
+from lowering.schedule.arrangement import Array, Place
+from lowering.schedule.indexing import Indexing
 from lowering.sizes import Size, contiguous_strides, is_static, product, round_up
 
 

@@ -1,0 +1,1 @@
+"""What printers share, whatever their language."""
