@@ -62,6 +62,11 @@ def top(k, largest=True, dim=-1):
     return fn
 
 
+def below_kth(x):
+    """It needs the row again, so it is not sieved."""
+    return x < x.topk(512, largest=False).values[:, -1:]
+
+
 def rows(length, dtype=torch.float32):
     return lambda: (hard_rows(length, dtype),)
 
@@ -86,9 +91,9 @@ def search(queries, corpus, allowed):
     return torch.where(allowed, queries @ corpus.T, -INF).topk(5)
 
 
-def searched(count, depth, dtype=torch.float32):
+def searched(count, depth, dtype=torch.float32, queries=19):
     return lambda: (
-        whole(19, depth, dtype=dtype),
+        whole(queries, depth, dtype=dtype),
         whole(count, depth, dtype=dtype),
         torch.rand(count) < 0.7,
     )
@@ -132,19 +137,29 @@ REGIMES = {
     "row_of_int32": Regime("resident merge", top(40), rows(700, torch.int32), quick=False),
     "row_of_bfloat16": Regime("resident merge", top(20), rows(600, torch.bfloat16), quick=False),
     "long_rows": Regime("split merge, resident rounds", top(12), rows(9001)),
-    "long_rows_with_k_200": Regime("streamed merge", top(200), rows(9001), quick=False),
+    "long_rows_with_k_100": Regime(
+        "split threshold, resident merge", top(100), rows(8300), quick=False
+    ),
     "long_rows_of_float64": Regime(
         "split rounds, resident rounds", top(3, False), rows(9001, torch.float64), quick=False
     ),
     "columns": Regime(
         "streamed insertion", top(7, dim=0), lambda: (hard_rows(150).T.repeat(1, 8),)
     ),
-    "large_k": Regime("streamed radix", top(300), rows(5000)),
-    "large_k_of_int64": Regime("resident radix", top(128, False), rows(500, torch.int64)),
-    "large_k_split": Regime(
-        "split radix, resident radix", top(512, False), rows(33001), quick=False
+    "large_k": Regime("streamed radix", top(300), rows(9001)),
+    "large_k_in_registers": Regime("resident threshold", top(300), rows(2000), quick=False),
+    "large_k_of_int64": Regime("resident threshold", top(128, False), rows(500, torch.int64)),
+    "large_k_split": Regime("split radix, streamed threshold", below_kth, rows(33001), quick=False),
+    "whole_row_sorted": Regime("resident sort", top(700), rows(700), quick=False),
+    "sieve": Regime("resident, resident winners given threshold", top(100, False), rows(32771)),
+    "sieve_of_int64": Regime(
+        "resident, resident rounds rounds rounds", top(3), rows(16384, torch.int64), quick=False
     ),
-    "whole_row_sorted": Regime("resident radix", top(700), rows(700), quick=False),
+    "sieved_search": Regime(
+        "resident, streamed rounds rounds rounds",
+        search,
+        searched(1101, 24, torch.bfloat16, queries=70),
+    ),
     "argmax": Regime("streamed argmax", lambda x: x.max(1), rows(9001)),
     "argmin_split": Regime("split argmax, resident argmax", lambda x: x.min(1), rows(33001)),
     "flat_argmax_of_transpose": Regime(

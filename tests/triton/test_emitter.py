@@ -103,7 +103,8 @@ def test_a_standalone_module_needs_no_accel(tmp_path):
 def small_blocks(monkeypatch):
     tile = tiling._tile
     monkeypatch.setattr(tiling, "_tile", lambda b, gpu, scale=1, **kw: tile(b, gpu, 1 / 128, **kw))
-    monkeypatch.setattr("lowering.targets.triton.reductions.LONGEST_RESIDENT_ROW", 512)
+    for module in ("methods", "reductions"):
+        monkeypatch.setattr(f"lowering.targets.triton.{module}.LONGEST_RESIDENT_ROW", 512)
     monkeypatch.setattr("lowering.targets.triton.reductions.LONGEST_REVISITED_ROW", 512)
 
 

@@ -48,6 +48,13 @@ def test_half_products_use_tensor_cores_with_their_epilogue():
     assert "wgmma" in kernel.inspect("sm_90").assembly
 
 
+def test_deep_half_products_with_a_plain_epilogue_go_to_the_library():
+    x, weight = (torch.zeros(rows, 1024, dtype=torch.bfloat16) for rows in (512, 1024))
+    plain = explain(lambda x, w: (x @ w.T).relu(), x, weight, target="triton")
+    quantised = explain(lambda x, w: x @ w.to(x.dtype).T * 2, x, weight.char(), target="triton")
+    assert (len(plain.library_calls), len(quantised.library_calls)) == (1, 0)
+
+
 @pytest.mark.parametrize(("precision", "rounds"), [("highest", False), ("high", True)])
 def test_tf32_follows_torch(precision, rounds):
     x = torch.zeros(64, 32)

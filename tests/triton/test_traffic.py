@@ -6,7 +6,7 @@ import torch
 from benchmarks.traffic import main, measure
 from benchmarks.workloads import WORKLOADS
 
-READ_ONCE = [n for n, w in WORKLOADS.items() if w.group == "topk" and n != "topk_large_k"]
+READ_ONCE = [name for name, workload in WORKLOADS.items() if workload.group == "topk"]
 
 
 def test_counts_each_pass_over_a_streamed_row():
@@ -28,4 +28,5 @@ def test_a_topk_reads_its_large_input_once(name):
     fn, inputs = WORKLOADS[name].build(1.0)
     large = max(inputs, key=lambda x: x.nbytes)
     passes = measure(fn, inputs, sampled=4).passes
-    assert 0.9 < passes < 1.1 or large.nbytes < 2 << 20  # knn_graph has only a small input
+    most = {"topk_large_k": 1.15, "filtered_search": 1.5}.get(name, 1.1)  # with the candidates
+    assert 0.9 < passes < most or large.nbytes < 2 << 20  # knn_graph has only a small input

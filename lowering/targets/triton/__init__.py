@@ -1,6 +1,6 @@
 """The Triton target, for NVIDIA and AMD GPUs."""
 
-from lowering.ir import Kernel, Map, Value, volume
+from lowering.ir import Kernel, Load, Map, Value, volume
 from lowering.loops import build_loops
 from lowering.refusal import Refusal
 from lowering.schedule import Schedule
@@ -14,6 +14,7 @@ from lowering.targets.triton.tiling import LIMITS, schedule_kernel
 
 LARGE_PRODUCT = 1 << 28  # multiply-adds, beyond which a better inner loop outweighs a launch
 DEEP_PRODUCT = 256  # beyond this depth, writing the result twice costs little beside computing it
+DEEP_PRODUCT_ON_TENSOR_CORES = 1023
 
 
 class TritonTarget(Target):
@@ -37,7 +38,7 @@ class TritonTarget(Target):
         return emit(schedule, build_loops(schedule), name, self.device)
 
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
-        """A large product stays only on tensor cores, and only with other work to fuse."""
+        """A large product stays only with other work to fuse, which a deep one does not repay."""
         (dot,) = kernel.dots
         if not dot.dtype.is_floating_point:
             return False  # the libraries have no product of integers
@@ -45,5 +46,9 @@ class TritonTarget(Target):
             return False
         if not any(isinstance(value, Map) for value in kernel.values):
             return True
-        is_deep = not sizes.at_most(volume(dot.over), DEEP_PRODUCT)
-        return is_deep and not on_tensor_cores(dot, self.gpu)
+        if not on_tensor_cores(dot, self.gpu):
+            return not sizes.at_most(volume(dot.over), DEEP_PRODUCT)
+        has_prologue = not all(isinstance(factor, Load) for factor in dot.factors)
+        return not has_prologue and not sizes.at_most(
+            volume(dot.over), DEEP_PRODUCT_ON_TENSOR_CORES
+        )

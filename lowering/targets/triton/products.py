@@ -4,20 +4,35 @@ from dataclasses import replace
 
 import torch
 
-from lowering.ir import Axes, Axis, Dot, Index, Kernel, Load, stages_used, volume, walk, without
+from lowering.ir import (
+    Axes,
+    Axis,
+    Dot,
+    Index,
+    Kernel,
+    Load,
+    Reduce,
+    stages_used,
+    volume,
+    walk,
+    without,
+)
 from lowering.ir.dtypes import HALVES
 from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
 from lowering.schedule import MatrixUnit, Vector
 from lowering.sizes import Size, exact_quotient
 from lowering.targets.triton.blocks import Blocks
-from lowering.targets.triton.reductions import selections, slots
+from lowering.targets.triton.methods import selections, slots
 from lowering.targets.triton.schedule import WARP, Gpu
 
 SMALLEST_SIDE = 16  # of an operand of `tl.dot`
 LONGEST_RESIDENT_SIDE = 256
 LONGEST_FUSED_SELECTION = 128
+LONGEST_INSERTED_SELECTION = 32  # for more, writing the scores takes fewer instructions
+FEW_SCORES = 1 << 16  # for which one launch fewer matters more
 DEEPEST_REPEATED = 64  # a product that is cheaper to compute in each pass than to write
+LARGEST_STEP = 32 << 10  # bytes of both operands; three steps fit in the shared memory of any GPU
 RUN = 4  # the float32 values of one vector load
 
 
@@ -33,7 +48,8 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     if any(slots(topk, blocks) > LONGEST_FUSED_SELECTION for topk in selections(blocks)):
         raise Refusal(f"a product feeds a topk of at most {LONGEST_FUSED_SELECTION}")
     is_fast = on_tensor_cores(dot, gpu)
-    is_large = is_fast and blocks.kernel.stages == [dot]
+    # With 8 x 8 results in a thread, float32 products wait less for shared memory.
+    is_large = (is_fast or dot.left.dtype == torch.float32) and _is_plain(dot, blocks)
     budget = int(scale * (128 * 128 if is_large else 64 * 64))
     if dot.dtype.itemsize == 8 or not dot.dtype.is_floating_point:
         budget //= 4
@@ -51,10 +67,27 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     is_deep = blocks.sizes.hint(volume(dot.over)) > DEEPEST_REPEATED
     if is_streamed and is_deep and blocks.placement.passes_over(dot) > 1:
         raise Refusal("the product would be computed again for each pass over its rows")
+    is_long = any(slots(topk, blocks) > LONGEST_INSERTED_SELECTION for topk in selections(blocks))
+    if is_streamed and is_long and blocks.sizes.hint(volume(dot.axes)) > FEW_SCORES:
+        raise Refusal("selecting so many from each tile would cost more than writing the scores")
     if blocks.volume(dot.axes) > max(budget, SMALLEST_SIDE * 2 * LONGEST_RESIDENT_SIDE):
         raise Refusal("the tile of the product would not fit in registers")
     per_thread = 64 if is_large else 32 if is_fast else 16
     return min(8, max(4, blocks.largest() // (WARP * per_thread)))
+
+
+def pipeline_stages(dot: Dot, blocks: Blocks, gpu: Gpu) -> int:
+    """The steps along the depth that are in shared memory at once."""
+    if not on_tensor_cores(dot, gpu):
+        return 2
+    step_bytes = sum(blocks.volume(x.axes) * x.dtype.itemsize for x in dot.factors)
+    return 4 if step_bytes <= LARGEST_STEP // 2 and _is_plain(dot, blocks) else 3
+
+
+def _is_plain(dot: Dot, blocks: Blocks) -> bool:
+    """Whether little but the accumulator needs registers."""
+    others = [stage for stage in blocks.kernel.stages if stage is not dot]
+    return all(isinstance(s, Reduce) for s in others) and blocks.placement.passes_over(dot) == 1
 
 
 def matrix_unit(dot: Dot, blocks: Blocks) -> MatrixUnit:
@@ -124,9 +157,11 @@ def _tile_accumulator(dot: Dot, blocks: Blocks, budget: int) -> None:
 def _tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
     # Without tensor cores a step is unrolled whole, with its operands in registers.
     # So are operands whose rows are not aligned, which are loaded an element at a time.
+    is_direct = all(isinstance(x, Load) for x in dot.factors)  # so copied past the registers
+    largest_step = LARGEST_STEP if is_direct else LARGEST_STEP // 2
     is_long = (
         on_tensor_cores(dot, gpu)
-        and blocks.volume(dot.left_axes) + blocks.volume(dot.right_axes) <= 128
+        and 128 * (blocks.volume(dot.left_axes) + blocks.volume(dot.right_axes)) <= largest_step
         and all(blocks.sizes.hint(stride) % 8 == 0 or stride == 1 for stride in _strides(dot))
     )
     step = (128 if is_long else 64) // max(2, dot.left.dtype.itemsize)

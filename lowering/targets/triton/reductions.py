@@ -1,32 +1,18 @@
-"""Blocks for kernels without a product, and the method for each selection."""
+"""Blocks for kernels without a product."""
 
-from lowering.ir import Load, Store, TopK, without
+from lowering.ir import Axes, Load, Store, without
 from lowering.targets.triton.blocks import Blocks, power_of_two
-from lowering.targets.triton.schedule import WARP, Gpu, Method
+from lowering.targets.triton.methods import (
+    LONGEST_RESIDENT_ROW,
+    finds_kth_first,
+    row_length,
+    selections,
+    slots,
+)
+from lowering.targets.triton.schedule import WARP, Gpu
 
 BUSY_WARPS = 16  # for each processor: enough to hide the latency of memory
-LONGEST_RESIDENT_ROW = 8192
 LONGEST_REVISITED_ROW = 16384  # held on chip because several passes need it
-LONGEST_MERGE = 256  # of k; a sorting network for more costs more than counting digits
-LONGEST_INSERTION = 64
-MOST_ROUND_WORK = 4096  # k times the length of the row
-
-
-def selections(blocks: Blocks) -> list[TopK]:
-    return [stage for stage in blocks.kernel.stages if isinstance(stage, TopK) and stage.rank]
-
-
-def slots(topk: TopK, blocks: Blocks) -> int:
-    return blocks[topk.rank] if topk.rank else 1
-
-
-def is_narrow(topk: TopK) -> bool:
-    """Whether a key and its tag fit in one int64."""
-    return topk.dtype.itemsize == 4
-
-
-def wants_radix(topk: TopK, blocks: Blocks) -> bool:
-    return slots(topk, blocks) > (LONGEST_MERGE if is_narrow(topk) else LONGEST_INSERTION)
 
 
 def tile_elementwise(blocks: Blocks, scale: float) -> int:
@@ -45,11 +31,16 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float) -> int:
     if any(stage.dtype.itemsize == 8 for stage in blocks.kernel.stages):
         scale /= 2
     columns, rows = blocks.by_contiguity(blocks.columns), blocks.by_contiguity(blocks.grid)
-    chosen = selections(blocks)
-    if any(wants_radix(topk, blocks) for topk in chosen):
-        blocks.grow(columns, int(4096 * scale))
-        return _warps(blocks, per_thread=8, most=16)
-    if spread := without(rows, blocks.kernel.rows):  # the stages are slight beside the stores
+    chosen, spread = selections(blocks), without(rows, blocks.kernel.rows)
+    # After a sieve, a topk runs over the ranks of another.
+    ranks = {topk.rank for topk in chosen}
+    is_sieved = any(
+        len(topk.over) > 1 and topk.over[0] in ranks and len(without(topk.axes, rows)) == 1
+        for topk in chosen
+    )
+    if is_sieved or any(finds_kth_first(topk, blocks) for topk in chosen):
+        return _tile_one_row(blocks, (*columns, *spread), scale)
+    if spread:  # the stages are slight beside the stores
         blocks.grow((*columns, *spread), int(4096 * scale))
         return _warps(blocks, per_thread=16, most=8)
     innermost = blocks.by_contiguity(blocks)[:1]
@@ -73,22 +64,18 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float) -> int:
     return _warps(blocks, per_thread=16 if blocks.largest() > 1024 else 8, most=16)
 
 
-def choose_method(topk: TopK, blocks: Blocks, wide_tags: bool) -> Method:
-    """It may widen the block of ranks, to give each thread of a warp a slot."""
-    if not topk.rank:
-        return Method.ARGMAX
-    width, k = blocks.volume(topk.over), slots(topk, blocks)
-    is_resident = all(map(blocks.covers, topk.over))
-    rows = blocks.volume(without(topk.value.axes, topk.over))
-    if is_resident and (k <= 4 or k * width <= MOST_ROUND_WORK):
-        return Method.ROUNDS
-    if not blocks.kernel.dots and not wide_tags:
-        if wants_radix(topk, blocks) and rows == 1 and len(topk.over) == 1:
-            return Method.RADIX
-        if is_narrow(topk) and k <= LONGEST_MERGE and width >= max(k, 4 * WARP):
-            blocks[topk.rank] = max(k, WARP)
-            return Method.MERGE
-    return Method.ROUNDS if is_resident else Method.INSERTION
+def _tile_one_row(blocks: Blocks, columns: Axes, scale: float) -> int:
+    """Each topk holds its row whole if it can. A sum that feeds one takes a vector at a time."""
+    chosen = selections(blocks)
+    for topk in chosen:
+        fits = row_length(topk, blocks) <= LONGEST_RESIDENT_ROW
+        own = (axis for axis in columns if axis in topk.over)
+        blocks.grow(own, LONGEST_RESIDENT_ROW if fits else int(4096 * scale))
+    sorting = max(slots(topk, blocks) for topk in chosen) // (2 * WARP)  # one warp gathers slowly
+    warps = min(16, max(sorting, _warps(blocks, per_thread=max(1, int(16 * scale)), most=16)))
+    for axis in without(columns, (axis for topk in chosen for axis in topk.over)):
+        blocks.grow([axis], min(LONGEST_REVISITED_ROW, max(8 * blocks.largest(axis), 512 * warps)))
+    return max(warps, _warps(blocks, per_thread=64, most=16))
 
 
 def _warps(blocks: Blocks, per_thread: int, most: int) -> int:

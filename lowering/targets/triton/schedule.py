@@ -28,6 +28,13 @@ class Method(Enum):
     MERGE = "merge"
     INSERTION = "insertion"
     RADIX = "radix"
+    THRESHOLD = "threshold"
+    SORT = "sort"
+    WINNERS = "winners"
+    GIVEN = "given"
+
+
+_COLLECTING = (Method.RADIX, Method.THRESHOLD, Method.WINNERS)
 
 
 @dataclass(frozen=True)
@@ -53,13 +60,13 @@ class TritonSchedule(Schedule):
     alternatives: tuple[TritonSchedule, ...] = ()  # for the autotuner to try
 
     def arrange(self, phase: Phase) -> Pass:
-        counting = (each for each in self.scratch if each in phase.members)
+        counting = (t for t, m in self.methods.items() if m is Method.RADIX and t in phase.members)
         return replace(super().arrange(phase), surveyed=tuple(counting))
 
     @property
     def scratch(self) -> dict[TopK, Scratch]:
-        """Where a radix select collects its keys and tags."""
-        collecting = (topk for topk, method in self.methods.items() if method is Method.RADIX)
+        """Where a selection collects its winners' keys and tags."""
+        collecting = (topk for topk, method in self.methods.items() if method in _COLLECTING)
         return {
             topk: Scratch(f"scratch{number}", key_type(topk), 2 * self.slots(topk))
             for number, topk in enumerate(collecting)

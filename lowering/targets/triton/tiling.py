@@ -9,9 +9,10 @@ from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.schedule.screening import screen
 from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Size, Sizes
-from lowering.targets.triton import products, reductions
+from lowering.targets.triton import methods, products, reductions
 from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
 from lowering.targets.triton.schedule import Gpu, TritonSchedule
+from lowering.targets.triton.sieve import sieve
 
 LARGEST_K = 8192
 MOST_PARTS = 1024
@@ -30,7 +31,7 @@ def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> l
     for stage in kernel.stages:
         if isinstance(stage, TopK) and not sizes.at_most(stage.k, LARGEST_K):
             raise Refusal(f"k is at most {LARGEST_K}")
-    kernels = screen(kernel, sizes, longer_than=LIMITS.longest_row)
+    kernels = screen(kernel, sizes, longer_than=LIMITS.longest_row) or sieve(kernel, sizes)
     if not kernels:
         cut = _choose_split(kernel, sizes, gpu)
         kernels = split(kernel, *cut, sizes) if cut else [kernel]
@@ -59,15 +60,15 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     stage = max((s for s in kernel.stages if axis in s.over), key=lambda s: len(s.over))
     length = sizes.hint(volume(stage.over))
     work = length * blocks.volume(without(stage.axes, blocks.whole))
-    chosen = [topk for topk in reductions.selections(blocks) if axis in topk.over]
-    k = max((reductions.slots(topk, blocks) for topk in chosen), default=1)
+    chosen = [topk for topk in methods.selections(blocks) if axis in topk.over]
+    k = max((methods.slots(topk, blocks) for topk in chosen), default=1)
     depths = [a for dot in kernel.dots for a in dot.over]
     if axis in depths:
         per_processor, shortest = 1, 256
     elif depths:
         depth = max(64, sizes.hint(volume(depths)))  # deeper scores outweigh their topk
         per_processor, shortest = 3, max(256, 4 * k, 2048 * k // depth)
-    elif any(reductions.wants_radix(topk, blocks) for topk in chosen):
+    elif any(methods.finds_kth_first(topk, blocks) for topk in chosen):
         per_processor, shortest = 1, 32 * k
     elif chosen:
         balanced = math.isqrt(length * k) // 2  # one program merges the k of every part
@@ -104,21 +105,21 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, scale: float = 1) -> Trito
     warps = _tile(blocks, gpu, scale)
     topks = [stage for stage in kernel.stages if isinstance(stage, TopK)]
     wide_tags = not all(sizes.at_most(2 * volume(topk.over), NARROW) for topk in topks)
-    methods = {topk: reductions.choose_method(topk, blocks, wide_tags) for topk in topks}
+    chosen = methods.choose_methods(blocks, wide_tags)
     if blocks.largest() > LARGEST_BLOCK:
         raise Refusal("its blocks would not fit in registers")
     if _is_starved(blocks, gpu):
         raise Refusal("too few programs would be left to fill the GPU")
     units = {dot: products.matrix_unit(dot, blocks) for dot in kernel.dots}
     order = (*(axis for unit in units.values() for axis in products.lane_order(unit)), *kernel.axes)
-    stages = (3 if products.on_tensor_cores(dot, gpu) else 2 for dot in kernel.dots)
+    stages = (products.pipeline_stages(dot, blocks, gpu) for dot in kernel.dots)
     return TritonSchedule(
         kernel,
         blocks.constraints(),
         blocks.placement,
         units,
         blocks={axis: blocks[axis] for axis in order},
-        methods=methods,
+        methods=chosen,
         warps=warps,
         stages=max(stages, default=1),
         precision="tf32" if gpu.tf32 else "ieee",
@@ -143,7 +144,7 @@ def _with_alternatives(schedule: TritonSchedule, sizes: Sizes, gpu: Gpu) -> Trit
 
 def _is_starved(blocks: Blocks, gpu: Gpu) -> bool:
     """Whether a few programs would work through long rows that, unfused, could each have one."""
-    ranks = [topk.rank for topk in reductions.selections(blocks) if topk.rank]
+    ranks = [topk.rank for topk in methods.selections(blocks) if topk.rank]
     kept = without(blocks.whole, ranks)
     passes = (without(p.axes, blocks.grid) for p in blocks.phases if set(p.axes) & set(kept))
     work = max((blocks.sizes.hint(volume(axes)) for axes in passes), default=0)

@@ -1,0 +1,101 @@
+"""The methods of selection that find the k-th key first, on one row of pairs.
+
+That key lies in a bucket [low, high], which narrows until few enough pairs are in it or above it.
+"""
+
+import triton
+import triton.language as tl
+
+from lowering.targets.triton.library.pairs import only, pack, precedes, unpack
+
+
+@triton.jit
+def in_bucket(keys, tags, low, high):
+    return (keys >= low) & (keys <= high) & (tags != 0x7FFFFFFF)
+
+
+@triton.jit
+def count_digits(keys, tags, low, high, shift):
+    keys, tags = tl.reshape(keys, [keys.shape[1]]), tl.reshape(tags, [tags.shape[1]])
+    digits = ((keys - low) >> shift).to(tl.int32) & 255
+    return tl.histogram(digits, 256, mask=in_bucket(keys, tags, low, high))
+
+
+@triton.jit
+def narrow_bucket(counts, low, shift, above, k):
+    """The bucket of the digit that the k-th key has, and the pairs above it and inside it."""
+    digits = tl.arange(0, 256)
+    from_here_up = above + tl.sum(counts, 0) - tl.cumsum(counts, 0) + counts
+    digit = tl.max(tl.where(from_here_up >= k, digits, 0), 0)
+    low += digit.to(low.dtype) << shift
+    high = low + ((tl.full([], 1, low.dtype) << shift) - 1)
+    above += tl.sum(tl.where(digits > digit, counts, 0), 0)
+    return low, high, above, tl.sum(tl.where(digits == digit, counts, 0), 0)
+
+
+@triton.jit
+def best_in_row_order(slots, keys, tags, k, most, SLOTS: tl.constexpr):
+    """From k to `most` pairs, which include the best k. The bucket is halved at each step."""
+    heads = tl.max(tl.reshape(keys, [keys.numel // SLOTS, SLOTS]), 0)  # these are k or more
+    low, high = tl.min(heads, 0), tl.max(heads, 0)
+    reached, above = tl.full([], keys.numel, tl.int32), 0
+    while (reached > most) & (low < high):
+        middle = (low | high) - ((low ^ high) >> 1)  # their mean, rounded up, with no overflow
+        count = tl.sum(tl.sum((keys >= middle).to(tl.int32), 1), 0)
+        if count >= k:
+            low, reached = middle, count
+        else:
+            high, above = middle - 1, count
+    _, inside = collect(slots, keys, tags, low, high, most - above, 0, 0, SLOTS)
+    return collected(slots, above + inside, SLOTS)
+
+
+@triton.jit
+def collect(slots, keys, tags, low, high, room, above_seen, inside_seen, SLOTS: tl.constexpr):
+    """Stores, in order, the pairs above the bucket and the first `room` of those inside it."""
+    keys, tags = tl.reshape(keys, [keys.shape[1]]), tl.reshape(tags, [tags.shape[1]])
+    is_above, is_inside = keys > high, in_bucket(keys, tags, low, high)
+    both = tl.where(is_above, 1, is_inside.to(tl.int32) << 16)  # two counts in one scan
+    before, total = tl.cumsum(both, 0) - both, tl.sum(both, 0)
+    inside_before = inside_seen + (before >> 16)
+    slot = above_seen + (before & 0xFFFF) + tl.minimum(inside_before, room)
+    slot = tl.where(is_above | (is_inside & (inside_before < room)), slot, -1)
+    tl.store(slots + slot, keys, slot >= 0)
+    tl.store(slots + SLOTS + slot, tags, slot >= 0)
+    return above_seen + (total & 0xFFFF), inside_seen + (total >> 16)
+
+
+@triton.jit
+def collected(slots, count, SLOTS: tl.constexpr):
+    tl.debug_barrier()  # each thread reads what others stored
+    slot = tl.arange(0, SLOTS)[None, :]
+    keys = tl.load(slots + slot, slot < count)
+    tags = tl.load(slots + SLOTS + slot, slot < count).to(tl.int32)
+    return only(slot < count, keys, tags)
+
+
+@triton.jit
+def sort_pairs(keys, tags):
+    """A bitonic sort. It is a loop: unrolled, it would take many seconds to compile."""
+    keys, tags = tl.reshape(keys, [keys.numel]), tl.reshape(tags, [tags.numel])
+    if keys.dtype == tl.int32:  # one exchange through shared memory instead of two
+        packed = pack(keys, tags)
+    slot = tl.arange(0, keys.numel)
+    run = 2
+    while run <= keys.numel:
+        gap = run // 2
+        while gap > 0:
+            wants_earlier = ((slot & gap) == 0) == ((slot & run) == 0)
+            if keys.dtype == tl.int32:
+                other = tl.gather(packed, slot ^ gap, 0)
+                packed = tl.where((packed > other) == wants_earlier, packed, other)
+            else:
+                other_keys = tl.gather(keys, slot ^ gap, 0)
+                other_tags = tl.gather(tags, slot ^ gap, 0)
+                stays = precedes(keys, tags, other_keys, other_tags) == wants_earlier
+                keys, tags = tl.where(stays, keys, other_keys), tl.where(stays, tags, other_tags)
+            gap //= 2
+        run *= 2
+    if keys.dtype == tl.int32:
+        keys, tags = unpack(packed)
+    return keys[None, :], tags[None, :]

@@ -1,0 +1,227 @@
+"""A topk of long rows that costs each element a maximum, instead of a share of a sort.
+
+The first kernel keeps the best value of each group of adjacent elements. The k best elements lie in
+the k best groups, so the second kernel computes only those again, and selects among them. Ties and
+NaN come out as they would from the whole row.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowering.ir import (
+    MAX,
+    MIN,
+    SUM,
+    Axis,
+    Cast,
+    Const,
+    Dot,
+    Gather,
+    Index,
+    Iota,
+    Kernel,
+    Load,
+    Map,
+    Positions,
+    Reduce,
+    TopK,
+    Value,
+    ordered,
+    volume,
+    walk,
+    without,
+)
+from lowering.ir.dtypes import extremes
+from lowering.ir.rewrite import Rewriter
+from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
+from lowering.schedule.split import store_densely
+from lowering.sizes import Size, Sizes, ceil_div, contiguous_strides, exact_quotient
+from lowering.targets.triton.blocks import power_of_two
+
+SHORTEST_GROUP = 8  # a sector of float32
+SHORTEST_ROW, SHORTEST_ROW_OF_PRODUCT = 8193, 1024  # below these, a second launch is not repaid
+LEAST_WORK = 1 << 16
+MOST_CANDIDATES, MOST_CANDIDATES_OF_PRODUCT = 8192, 2048  # which one program holds
+MOST_GROUPS = 1 << 16  # which one program works through
+MOST_READ_AGAIN = 4  # elements of an operand for each score: more costs what writing scores would
+
+
+def sieve(kernel: Kernel, sizes: Sizes) -> list[Kernel] | None:
+    """The two kernels, if this one has that form and they are the cheaper."""
+    kernel = without_broadcasts(kernel)
+    if not (topk := _recognise(kernel)) or not (width := _width(topk, kernel, sizes)):
+        return None
+    groups = _Groups(topk, width)
+    summary = _summarise(groups, kernel)
+    values, positions = _select(groups, summary)
+    found = dict.fromkeys(kernel.results_of(topk), positions) | {topk: values}
+    selection = replace(kernel, stores=tuple(map(Rewriter(change=found.get), kernel.stores)))
+    return [insert_broadcasts(summary), insert_broadcasts(selection)]
+
+
+def _recognise(kernel: Kernel) -> TopK | None:
+    """A topk of elementwise work or of a product, after which the rows are not needed again."""
+    match kernel.stages:
+        case [TopK() as topk, *later] if topk.rank:
+            pass
+        case [Dot(groups=None) as dot, TopK(over=(column,)) as topk, *later] if topk.rank:
+            if column not in without(dot.axes, dot.batch_axes):
+                return None
+        case _:
+            return None
+    downstream = walk(kernel.stores, stop=lambda value: value is topk)
+    holds = (
+        set(topk.value.axes) <= {*kernel.rows, *topk.over}
+        and not any(set(topk.over) & set(value.axes) for value in downstream)
+        and not any(set(topk.over) & set(stage.over) or isinstance(stage, Dot) for stage in later)
+        and not any(isinstance(v, Gather) and isinstance(v.value, Positions) for v in downstream)
+    )
+    return topk if holds else None
+
+
+def _width(topk: TopK, kernel: Kernel, sizes: Sizes) -> int | None:
+    """The width at which the groups cost the second kernel about as much as the candidates do."""
+    length, k, column = sizes.hint(volume(topk.over)), sizes.hint(topk.k), topk.over[-1].size
+    widest, shortest, candidate_cost = MOST_CANDIDATES // power_of_two(k), SHORTEST_ROW, 1
+    for dot in kernel.dots:
+        depth = sizes.hint(volume(dot.over))
+        affordable = MOST_READ_AGAIN * length // (k * depth)
+        widest = min(MOST_CANDIDATES_OF_PRODUCT // power_of_two(k), affordable)
+        shortest = SHORTEST_ROW_OF_PRODUCT
+        candidate_cost += depth * dot.left.dtype.itemsize // 16
+    balanced = max(SHORTEST_GROUP, math.isqrt(2 * length // (k * candidate_cost)))
+    width = power_of_two(min(balanced, widest, sizes.hint(column) // 4) + 1) // 2
+    pays = (
+        width >= SHORTEST_GROUP
+        and max(shortest, 4 * k * width) <= length <= width * MOST_GROUPS
+        and sizes.hint(volume(topk.value.axes)) >= LEAST_WORK
+    )
+    # There must be k groups, and k elements before the first padding, which then never wins a tie.
+    needs = ((topk.k * width, volume(topk.over)), (topk.k + width, column))
+    return width if pays and all(sizes.at_most(*pair) for pair in needs) else None
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """The groups of the innermost axis. The last ends where the row does, so that loads stay whole
+    vectors, and what it then shares with the one before is padding."""
+
+    topk: TopK
+    width: int
+
+    @property
+    def length(self) -> Size:
+        return self.topk.over[-1].size
+
+    @property
+    def count(self) -> Size:
+        return ceil_div(self.length, self.width)
+
+    @property
+    def is_even(self) -> bool:
+        return exact_quotient(self.length, self.width) is not None
+
+    def start(self, group: Value) -> Value:
+        start = _with("mul", group, self.width)
+        return start if self.is_even else _with("minimum", start, self.length - self.width)
+
+    def padded(self, scores: Value, group: Value, within: Axis) -> Value:
+        if self.is_even:
+            return scores
+        shared = Map("sub", (_with("mul", group, self.width), self.start(group)))
+        is_own = Map("ge", tuple(Cast(x, torch.int32) for x in (Iota(Index.of(within)), shared)))
+        last = (
+            math.nan if _puts_nan_last(self.topk) else extremes(scores.dtype)[not self.topk.largest]
+        )
+        return Map("where", (is_own, scores, Const(last, scores.dtype)))
+
+
+def _summarise(groups: _Groups, kernel: Kernel) -> Kernel:
+    topk, (*outer, column) = groups.topk, groups.topk.over
+    number, within = Axis(groups.count, "groups"), Axis(groups.width, "within")
+    group = Iota(Index.of(number))
+    start = Index({number: groups.width}) if groups.is_even else Index.of(groups.start(group))
+    scores = groups.padded(_at(topk.value, {column: start + Index.of(within)}), group, within)
+    layout = (*without(topk.value.axes, topk.over), *outer, number)
+    return Kernel(
+        (store_densely(_best(scores, within, topk), layout),), ordered(layout), kernel.origins
+    )
+
+
+def _best(scores: Value, within: Axis, topk: TopK) -> Value:
+    reducer = MAX if topk.largest else MIN
+    if not _puts_nan_last(topk):
+        return Reduce((within,), scores, reducer)
+    worst, nan = (Const(x, scores.dtype) for x in (reducer.identity(scores.dtype), math.nan))
+    is_number = Map("eq", (scores, scores))
+    best = Reduce((within,), Map("where", (is_number, scores, worst)), reducer)
+    has_number = Cast(Reduce((within,), Cast(is_number, torch.int32), MAX), torch.bool)
+    return Map("where", (has_number, best, nan))
+
+
+def _select(groups: _Groups, summary: Kernel) -> tuple[Value, Value]:
+    """What takes the place of the topk and of its positions."""
+    topk, (*outer, column) = groups.topk, groups.topk.over
+    number, ranked = Axis(groups.count, "groups"), Axis(topk.k, "ranked")
+    place = Index.flat((*without(topk.value.axes, topk.over), *outer, number))
+    best = replace(topk, over=(*outer, number), value=Load(summary.outputs[0], place), rank=ranked)
+    # Candidates must stand in the order of the row, for ties to go to the lowest position.
+    chosen, within = Axis(topk.k, "chosen"), Axis(groups.width, "within")
+    in_order = TopK((ranked,), Cast(Positions(best), torch.int32), chosen, False, False)
+
+    def locate(found: Value) -> tuple[Value, Value]:
+        """The place along the outer axes, and the group there."""
+        found = Cast(found, torch.int64)
+        inner = _with("mod", found, groups.count) if outer else found
+        return _with("floordiv", found, groups.count), inner
+
+    row, group = locate(in_order)
+    at = {column: Index.of(groups.start(group)) + Index.of(within)}
+    for axis, step in zip(outer, contiguous_strides(a.size for a in outer), strict=True):
+        at[axis] = Index.of(_with("mod", _with("floordiv", row, step), axis.size))
+    scores = groups.padded(_as_sums(_at(topk.value, at)), group, within)
+    final = replace(topk, over=(chosen, within), value=scores)
+
+    slot, offset = (_with(op, Positions(final), groups.width) for op in ("floordiv", "mod"))
+    row, group = locate(Gather(in_order, (chosen,), Index.of(slot)))
+    position = Map("add", (groups.start(group), offset))
+    return final, Map("add", (_with("mul", row, groups.length), position)) if outer else position
+
+
+def _as_sums(scores: Value) -> Value:
+    """Each row has candidates of its own, so a product has no matrix left to tile."""
+
+    def change(_: Value, dot: Value) -> Value:
+        if not isinstance(dot, Dot):
+            return dot
+        factors = (x if x.dtype == dot.dtype else Cast(x, dot.dtype) for x in dot.factors)
+        return Reduce(dot.over, Map("mul", tuple(factors)), SUM)
+
+    return Rewriter(change=change)(scores)
+
+
+def _at(value: Value, positions: dict[Axis, Index]) -> Value:
+    """The value at positions that may be data, which an `Iota` cannot hold."""
+
+    def change(_: Value, iota: Value) -> Value:
+        if not isinstance(iota, Iota):
+            return iota
+        total: Value = Iota(Index(iota.index.strides, iota.index.constant))
+        for lookup, stride in iota.index.lookups.items():
+            total = Map("add", (total, _with("mul", lookup, stride)))
+        return total
+
+    return Rewriter(positions, change)(value)
+
+
+def _puts_nan_last(topk: TopK) -> bool:
+    return topk.dtype.is_floating_point and not topk.nan_first
+
+
+def _with(op: str, value: Value, size: Size) -> Value:
+    if size == 1 and op in ("mul", "floordiv"):
+        return value
+    number = Const(size, torch.int64) if isinstance(size, int) else Iota(Index(constant=size))
+    return Map(op, (value, number))
