@@ -7,9 +7,14 @@ from typing import Any
 from torch.fx import GraphModule
 
 from accel_backend.frontend.compiled import CompiledGraph
-from accel_backend.frontend.user_rules import all_decompositions
+from accel_backend.frontend.progress import doing
+from accel_backend.frontend.user_rules import all_decompositions, user_rules
 from accel_backend.options import Options
+from accel_backend.planning.fx import TracedRange, traced_sizes
 from accel_backend.planning.planner import captured
+from accel_backend.storage.saved import SavedFunction
+from accel_backend.storage.trace_key import trace_key
+from accel_backend.torch_cache import autograd_cache_under, caches_are_on, is_compiling_to_save
 from accel_backend.torch_compat import through_aot_autograd
 
 
@@ -20,10 +25,20 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    parsed = Options.parse(options, mode)
+    parsed, to_save = Options.parse(options, mode), is_compiling_to_save()
+    graphs: dict[CompiledGraph, list[TracedRange]] = {}
 
     def forward(traced: GraphModule, is_backward: bool = False) -> CompiledGraph:
-        return CompiledGraph(captured(traced), parsed, is_backward)
+        compiled = CompiledGraph(graph := captured(traced), parsed, is_backward)
+        if to_save:
+            graphs[compiled] = traced_sizes(traced, graph)
+        return compiled
 
     backward = partial(forward, is_backward=True)
-    return through_aot_autograd(module, example_inputs, forward, backward, all_decompositions())
+    key = trace_key(module, parsed, user_rules()) if caches_are_on() else None
+    tracing = doing(f"tracing a graph of {len(module.graph.nodes):,} operations")
+    with tracing, autograd_cache_under(key):
+        function = through_aot_autograd(
+            module, example_inputs, forward, backward, all_decompositions()
+        )
+    return SavedFunction.of(function, graphs) if to_save else function

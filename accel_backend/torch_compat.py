@@ -1,4 +1,4 @@
-"""Every private API of torch that accel uses."""
+"""Every private API of torch that accel uses, except for those in `torch_cache.py`."""
 
 import contextlib
 import inspect
@@ -6,7 +6,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import sympy
@@ -17,6 +17,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes
 
 from accel_backend.frontend.ties import find_ties, keep_ties_exact
 
@@ -26,6 +27,7 @@ GraphFunction = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to f
 GraphCompiler = Callable[[GraphModule], GraphFunction]
 
 untraced = disable_proxy_modes_tracing
+unobserved = _disable_current_modes  # by any mode, so that tensors are real
 
 # Skips the dispatcher, which is most of the cost of a small allocation.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -141,6 +143,47 @@ def size_as_python(size: sympy.Expr) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(size)
+
+
+def size_functions() -> dict[str, Any]:
+    """By name, torch's own functions and numbers that sizes may hold."""
+    from torch.utils._sympy import functions, numbers
+
+    return vars(numbers) | vars(functions)
+
+
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+
+def operator_path(op: Any) -> str | None:
+    """Where it is in `torch.ops`. Triton's wrappers take numbers that only this process knows."""
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return None if "triton" in op.name() else f"higher_order.{op.name()}"
+    return str(op) if isinstance(op, _OPERATORS) else None
+
+
+def named_operator(path: str) -> Any:
+    return reduce(getattr, path.split("."), torch.ops)
+
+
+def is_foreign_operator(op: Any) -> bool:
+    """Whether torch's version says nothing of how the operator is traced."""
+    own = ("aten", "prims", "prim", "_c10d_functional", "profiler")
+    return isinstance(op, _OPERATORS) and str(op).partition(".")[0] not in own
+
+
+def operator_definition(op: Any) -> tuple[Any, ...] | None:
+    """All that tracing sees of an operator from `torch.library.custom_op`."""
+    definitions = torch._library.custom_ops
+    if isinstance(op, _OPERATORS):
+        op = definitions.OPDEFS.get("::".join(str(op).split(".")[:2]))
+    if not isinstance(op, definitions.CustomOpDef):
+        return None
+    parts = [
+        *("_qualname", "_schema", "_abstract_fn", "_setup_context_fn", "_backward_fn"),
+        *("_vmap_fn", "_autocast_cpu_dtype", "_autocast_cuda_dtype"),
+    ]
+    return tuple(getattr(op, name, None) for name in parts)
 
 
 def unwrapped(op: Any) -> Callable[..., Any]:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+import torch._functorch.config
 
 from accel_backend.runtime.cpu import processor
 
@@ -42,6 +43,13 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
     os.environ.setdefault("ACCEL_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def graphs_are_traced_and_planned_afresh():
+    """Tests change what the keys of those caches do not cover. test_deployment.py turns them on."""
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from functorch.compile import aot_function
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from accel_backend.frontend.compiled import load_kernels
 from accel_backend.frontend.decompositions import decompositions
+from accel_backend.frontend.supply import load_kernels
 from accel_backend.options import Options
 from accel_backend.planning.fx import from_fx
 from accel_backend.planning.plan import Plan

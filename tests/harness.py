@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import accel_backend
-from accel_backend.frontend import compiled
+from accel_backend.frontend import supply
 from accel_backend.runtime import Runtimes
 from accel_backend.tools.report import Report
 from tests.casekit import StableTopk, difference, fresh, observe
@@ -46,7 +46,7 @@ def running_on(target):
 
 @contextlib.contextmanager
 def traced():
-    trace, load = Trace(), compiled.load_kernels
+    trace, load = Trace(), supply.load_kernels
 
     def recording(launch, launcher):
         def run(*args):
@@ -59,7 +59,8 @@ def traced():
         trace.plans.append(plan)
         return {launch: recording(launch, each) for launch, each in load(plan).items()}
 
-    with mock.patch.object(compiled, "load_kernels", load_and_record):
+    planned_afresh = mock.patch.object(supply, "caches_are_on", lambda: False)
+    with mock.patch.object(supply, "load_kernels", load_and_record), planned_afresh:
         yield trace
 
 

@@ -35,6 +35,10 @@ def register_rule(op: Any) -> Callable[[Rule], Rule]:
     return register
 
 
+def user_rules() -> dict[Any, Callable[..., Any]]:
+    return dict(_rules)
+
+
 def all_decompositions() -> dict[Any, Callable[..., Any]]:
     return decompositions() | MIXED_NORMS | _rules
 

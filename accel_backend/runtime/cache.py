@@ -13,7 +13,7 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -35,19 +35,28 @@ def fetch(ingredients: Iterable[str], suffix: str, build: Callable[[Path], objec
 
     Others who want the entry wait meanwhile, so `build` must not call `fetch`.
     """
-    key = _digest("\0".join(ingredients).encode(errors="surrogateescape"))[:32]
+    key = _key(ingredients)
     try:
-        shelf = folder() / f"{int(key, 16) % SHELVES:02x}"
+        writable, *read_only = _folders()
+        for each in read_only:
+            for entry in _sound(_shelf(each, key), key, suffix):
+                return entry
+        shelf = _shelf(writable, key)
         shelf.mkdir(mode=0o700, exist_ok=True)
         with _lock(shelf):
-            return _find(shelf, key, suffix) or _add(shelf, key, suffix, build)
+            return next(_sound(shelf, key, suffix), None) or _add(shelf, key, suffix, build)
     except OSError as error:  # such as a full disk
         raise BuildError(f"the kernel cache failed: {error.strerror}\n{error}") from error
 
 
+def found(ingredients: Iterable[str], ending: str) -> list[Path]:
+    """The sound entries for these ingredients, under any suffix with this ending."""
+    key = _key(ingredients)
+    return [entry for each in _folders() for entry in _sound(_shelf(each, key), key, ending)]
+
+
 def folder() -> Path:
-    wanted = os.environ.get("ACCEL_CACHE_DIR") or platformdirs.user_cache_dir("accel")
-    return _usable(Path(os.path.expanduser(wanted)).absolute() / "kernels")
+    return _folders()[0]
 
 
 def entries() -> dict[Path, os.stat_result]:
@@ -58,6 +67,14 @@ def clear() -> None:
     for shelf in _shelves():
         with _lock(shelf):
             _make_room(shelf, most_bytes=-1)
+
+
+def _key(ingredients: Iterable[str]) -> str:
+    return _digest("\0".join(ingredients).encode(errors="surrogateescape"))[:32]
+
+
+def _shelf(parent: Path, key: str) -> Path:
+    return parent / f"{int(key, 16) % SHELVES:02x}"
 
 
 def _shelves() -> list[Path]:
@@ -77,16 +94,18 @@ def _entries(shelf: Path) -> dict[Path, os.stat_result]:
     return found
 
 
-def _find(shelf: Path, key: str, suffix: str) -> Path | None:
-    for entry in shelf.glob(f"{key}-*{suffix}"):
-        with contextlib.suppress(OSError):
-            if entry.name == _stem(key, entry) + suffix:
+def _sound(shelf: Path, key: str, ending: str) -> Iterator[Path]:
+    """Damaged entries are removed on the way."""
+    for entry in sorted(shelf.glob(f"{key}-*{ending}")):
+        with contextlib.suppress(OSError):  # it is being evicted, or the folder is read-only
+            if not entry.name.startswith(f"{_stem(key, entry)}."):
+                log.info("rebuilding the damaged cache entry %s", entry)
+                entry.unlink()
+                continue
+            with contextlib.suppress(OSError):
                 os.utime(entry)
-                log.debug("found %s", entry)
-                return entry
-        log.info("rebuilding the damaged cache entry %s", entry)
-        entry.unlink(missing_ok=True)
-    return None
+            log.debug("found %s", entry)
+            yield entry
 
 
 def _add(shelf: Path, key: str, suffix: str, build: Callable[[Path], object]) -> Path:
@@ -110,9 +129,12 @@ def _make_room(shelf: Path, most_bytes: int, keep: Path | None = None) -> None:
         shutil.rmtree(workshop, ignore_errors=True)
 
 
-def _usable(path: Path) -> Path:
+def _folders() -> list[Path]:
+    """The folder to write to, and after it the user's, if that can only be read."""
+    wanted = os.environ.get("ACCEL_CACHE_DIR") or platformdirs.user_cache_dir("accel")
+    path, read_only = Path(os.path.expanduser(wanted)).absolute() / "kernels", []
     if re.search(r"\$\{?(ORIGIN|LIB|PLATFORM)\b", str(path)):
-        return _stand_in(path, "the system's loader would expand a word in its name")
+        return [_stand_in(path, "the system's loader would expand a word in its name")]
     try:
         for each in (path.parent, path):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -121,10 +143,11 @@ def _usable(path: Path) -> Path:
             raise PermissionError("other users could have written to it")
         if os.statvfs(path).f_flag & getattr(os, "ST_NOEXEC", 0):
             raise PermissionError("its file system does not let code run")
+        read_only = [path]
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        return _stand_in(path, str(error.strerror or error))
-    return path
+        return [_stand_in(path, str(error.strerror or error)), *read_only]
+    return [path]
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from accel_backend.frontend.compiled import load_kernels
+from accel_backend.frontend.supply import load_kernels
 from accel_backend.planning.graph import Operation
 from accel_backend.planning.plan import Call, Launch, Plan
 from accel_backend.runtime.host import Function, Host

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -23,11 +22,19 @@ NAMES = {
 }
 HALVES = (torch.float16, torch.bfloat16)
 SMALL_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+
+
+def _bfloat16(number: Any) -> Any:
+    import ml_dtypes  # which takes a second to load, and few programs need
+
+    return ml_dtypes.bfloat16(number)
+
+
 _ROUNDINGS = {  # the steps that torch takes from a Python float
     torch.float64: (),
     torch.float32: (np.float32,),
     torch.float16: (np.float32, np.float16),
-    torch.bfloat16: (np.float32, ml_dtypes.bfloat16),
+    torch.bfloat16: (np.float32, _bfloat16),
 }
 
 Number = bool | int | float

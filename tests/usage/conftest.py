@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from accel_backend.frontend import compiled
+from accel_backend.frontend import complaints
 
 _constants = itertools.count(1000)
 
@@ -30,7 +30,7 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def use_compiler(tmp_path, monkeypatch, empty_cache):
     """Sets CC to a script that runs some shell code and then the real compiler."""
-    monkeypatch.setattr(compiled, "_warned", set())
+    monkeypatch.setattr(complaints, "_warned", set())
 
     def use(code):
         script = tmp_path / "wrapped-cc"

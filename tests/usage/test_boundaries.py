@@ -10,7 +10,7 @@ from torch import nn
 
 from accel_backend import UnsupportedError
 from accel_backend.errors import BuildError
-from accel_backend.frontend import compiled
+from accel_backend.frontend import complaints, supply
 from accel_backend.runtime.eager import ordered_topk
 from tests.harness import check, explain, running_on, traced
 
@@ -68,7 +68,7 @@ def test_a_refused_fusion_is_reported_after_either_side_has_merged():
 @pytest.fixture
 def ir(monkeypatch):
     """Compiles for the IR interpreter, with reductions split in two launches."""
-    monkeypatch.setattr(compiled, "_warned", set())
+    monkeypatch.setattr(complaints, "_warned", set())
     with running_on("ir-split") as options:
         yield lambda fn, strict=False, **settings: torch.compile(
             fn, backend="accel", options=options | {"strict": strict}, **settings
@@ -175,7 +175,7 @@ def eventful(x, state):
 
 @pytest.mark.parametrize("good_calls", [0, 1])
 def test_a_kernel_rejected_at_a_launch_loses_and_repeats_nothing(good_calls, ir):
-    x, load, launches = torch.randn(4, 300), compiled.load_kernels, []
+    x, load, launches = torch.randn(4, 300), supply.load_kernels, []
 
     def outcome(function):
         torch.manual_seed(0)
@@ -197,11 +197,11 @@ def test_a_kernel_rejected_at_a_launch_loses_and_repeats_nothing(good_calls, ir)
     count, want = len(trace.ran), outcome(eventful)
     assert count > 5
     spoiled = mock.patch.object(
-        compiled, "load_kernels", lambda p: {k: rejecting(v) for k, v in load(p).items()}
+        supply, "load_kernels", lambda p: {k: rejecting(v) for k, v in load(p).items()}
     )
     for place in range(count) if good_calls == 0 else [count // 2]:
         rejected = good_calls * count + place
-        torch._dynamo.reset(), launches.clear(), compiled._warned.clear()
+        torch._dynamo.reset(), launches.clear(), complaints._warned.clear()
         with spoiled, pytest.warns(UserWarning, match="could not be built: planted"):
             torch.testing.assert_close(outcome(ir(eventful)), want)
         assert len(launches) == rejected + 1

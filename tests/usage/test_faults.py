@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from accel_backend import UnsupportedError
-from accel_backend.frontend import compiled
+from accel_backend.frontend import complaints, supply
 from tests.harness import running_on, traced
 from tests.usage.processes import exit_codes
 
@@ -50,8 +50,8 @@ def test_a_broken_compiler_raises_under_strict(broken_compiler, new_function):
 
 
 def test_a_bug_in_accel_gives_a_warning_and_eagers_result(monkeypatch):
-    monkeypatch.setattr(compiled, "_warned", set())
-    monkeypatch.setattr(compiled, "make_plan", lambda *_: {}["planted"])
+    monkeypatch.setattr(complaints, "_warned", set())
+    monkeypatch.setattr(supply, "make_plan", lambda *_: {}["planted"])
     x = torch.randn(4, 50)
     with pytest.raises(UnsupportedError, match="planted"):
         torch.compile(lambda x: x.amin(), backend="accel", options={"strict": True})(x)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from accel_backend import MismatchError, UnsupportedError
-from accel_backend.frontend import compiled
+from accel_backend.frontend import supply
 from accel_backend.tools.comparison import first_difference
 from benchmarks.workloads import WORKLOADS
 from lowering.targets.base import Program, Target
@@ -29,7 +29,7 @@ def reproducers_in_tmp_path(tmp_path, monkeypatch):
 @contextlib.contextmanager
 def spoiled(spoil):
     """Every launch has its results changed."""
-    load = compiled.load_kernels
+    load = supply.load_kernels
 
     def wrapped(launcher):
         return lambda *args: [spoil(result) for result in launcher(*args)]
@@ -37,7 +37,7 @@ def spoiled(spoil):
     def load_spoiled(plan):
         return {launch: wrapped(launcher) for launch, launcher in load(plan).items()}
 
-    with mock.patch.object(compiled, "load_kernels", load_spoiled):
+    with mock.patch.object(supply, "load_kernels", load_spoiled):
         yield
 
 

@@ -1,6 +1,7 @@
 """Finds the C compiler, and turns a kernel's source into a cached shared library."""
 
 import ctypes
+import hashlib
 import logging
 import os
 import platform
@@ -50,12 +51,26 @@ def headers() -> dict[str, str]:
     return {f"accel/{path.name}": path.read_text() for path in sorted(HEADERS.glob("accel/*.h"))}
 
 
-def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
-    compiler = command()
+def identity() -> str | None:
+    """A digest of the compiler's command and version, or None if it cannot be run."""
     try:
-        return ctypes.CDLL(str(build(compiler, source, flags)))
+        return _identity(command())
+    except CompilerError:
+        return None
+
+
+def library_for(source: str, flags: Sequence[str]) -> Path:
+    """With no compiler to run, what any compiler has built of this source will do."""
+    if not identity() and (built := kernel_cache.found(_ingredients(source, flags), ".so")):
+        return built[0]
+    return build(command(), source, flags)
+
+
+def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library_for(source, flags)))
     except OSError as error:
-        summary = f"what the C compiler {shlex.join(compiler)} built cannot be loaded"
+        summary = f"what the C compiler {shlex.join(command())} built cannot be loaded"
         raise CompilerError(f"{summary}\n{error}") from error
 
 
@@ -71,8 +86,15 @@ def build(compiler: Command, source: str, flags: Sequence[str]) -> Path:
         if not library.exists():
             raise CompilerError(f"the C compiler {shlex.join(compiler)} wrote no library")
 
-    identity = (*compiler, version(compiler), platform.machine(), *flags)
-    return kernel_cache.fetch((source, *identity, *headers().values()), ".so", compile_to)
+    return kernel_cache.fetch(_ingredients(source, flags), f".{_identity(compiler)}.so", compile_to)
+
+
+def _ingredients(source: str, flags: Sequence[str]) -> tuple[str, ...]:
+    return source, platform.machine(), *flags, *headers().values()
+
+
+def _identity(compiler: Command) -> str:
+    return hashlib.sha256(ascii((compiler, version(compiler))).encode()).hexdigest()[:12]
 
 
 @cache

@@ -45,6 +45,13 @@ def host_machine(instructions: InstructionSet) -> Machine:
     )
 
 
+def features(instructions: InstructionSet) -> tuple[str, ...]:
+    """All that kernels for these instructions may use of this machine."""
+    sets = {AVX512: [AVX2, AVX512], PORTABLE: []}.get(instructions, [instructions])
+    pairs = ["AVX-512 BF16"] if host_machine(instructions).multiplies_pairs else []
+    return f"{platform.system()} on {platform.machine()}", *(each.name for each in sets), *pairs
+
+
 def _library_types(instructions: InstructionSet) -> frozenset[torch.dtype]:
     """torch's BLAS is tuned for Intel's processors, and oneDNN has their matrix units."""
     features = _features()

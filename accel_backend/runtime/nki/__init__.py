@@ -14,7 +14,7 @@ from accel_backend.nki import sdk
 from accel_backend.nki.inspection import Inspection, TensorSpec, inspect
 from accel_backend.nki.simulator.modules import load_source
 from accel_backend.options import Options
-from accel_backend.runtime import Launcher, Runtime, cache
+from accel_backend.runtime import Launcher, Packed, Runtime, cache
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
 from lowering.targets.nki.boundary import parameters
@@ -33,8 +33,17 @@ class NkiRuntime(Runtime):
     def load(self, programs: Sequence[Program]) -> list[Launcher]:
         sources = [self.standalone(program) for program in programs]
         distinct = dict(zip(sources, programs, strict=True))
-        modules = {source: self._module(source, each) for source, each in distinct.items()}
+        modules = {source: self._module(source, each.name) for source, each in distinct.items()}
         return [_launcher(modules[source], distinct[source].name) for source in sources]
+
+    def pack(self, program: Program) -> Packed:
+        return {"name": program.name, "source": self.standalone(program)}
+
+    def unpack(self, packed: Packed) -> Launcher:
+        return _launcher(self._module(packed["source"], packed["name"]), packed["name"])
+
+    def features(self) -> tuple[str, ...]:
+        return (sdk.chip_name(),)
 
     def standalone(self, program: Program) -> str:
         return launchable(program, str(self._device), sdk.default_cores())
@@ -43,15 +52,15 @@ class NkiRuntime(Runtime):
         assert isinstance(program.schedule, NkiSchedule)
         inputs, _ = parameters(program.schedule)
         specs = [TensorSpec(x.stored_shape, str(x.dtype).removeprefix("torch.")) for x in inputs]
-        module = load_source(program.source, _label(program.source, program), arch)
+        module = load_source(program.source, _label(program.source, program.name), arch)
         kernel = getattr(module, program.name)[sdk.cores(arch)]
         return inspect(kernel, *(specs or [TensorSpec((1,), "float32")]), chip=arch)
 
-    def _module(self, source: str, program: Program) -> ModuleType:
+    def _module(self, source: str, name: str) -> ModuleType:
         if self._device.type == "cpu":
-            return load_source(source, _label(source, program), sdk.chip_name())
+            return load_source(source, _label(source, name), sdk.chip_name())
         if missing := sdk.what_to_install(self._device.type):
-            raise BuildError(missing, kernel=program.name)
+            raise BuildError(missing, kernel=name)
         # NKI parses a kernel's source, so that has to be a file.
         path = cache.fetch(["nki", source], ".py", lambda path: path.write_text(source, "utf-8"))
         spec = importlib.util.spec_from_file_location(f"accel_{path.stem.replace('-', '_')}", path)
@@ -92,6 +101,6 @@ def _is_bad_index(error: Exception) -> bool:
     return isinstance(error, IndexError) and raiser.name == "launch"
 
 
-def _label(source: str, program: Program) -> str:
+def _label(source: str, name: str) -> str:
     """Stands for a file's name in errors. Kernels of one name may differ."""
-    return f"{program.name}_{hashlib.sha256(source.encode()).hexdigest()[:8]}.py"
+    return f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:8]}.py"

@@ -1,6 +1,7 @@
 """Runs Triton kernels: on the GPU that holds the tensors, or in the interpreter for CPU tensors."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 from abc import abstractmethod
@@ -12,7 +13,7 @@ import torch
 
 from accel_backend.errors import BuildError, IndexOutOfRange
 from accel_backend.options import Options
-from accel_backend.runtime import Launcher, Runtime
+from accel_backend.runtime import Launcher, Packed, Runtime
 from accel_backend.runtime.triton.blueprint import Blueprint, blueprint_of
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
@@ -38,6 +39,13 @@ class TritonRuntime(Runtime):
         distinct = {program.source: program for program in programs}
         built = {s: self.build(blueprint_of(each, self.target)) for s, each in distinct.items()}
         return [built[program.source] for program in programs]
+
+    def pack(self, program: Program) -> Packed:
+        return dataclasses.asdict(blueprint_of(program, self.target))
+
+    def unpack(self, packed: Packed) -> Launcher:
+        _require_triton()
+        return self.build(_blueprint(packed))
 
     @abstractmethod
     def build(self, blueprint: Blueprint) -> Launcher: ...
@@ -95,6 +103,9 @@ class GpuRuntime(TritonRuntime):
         super().__init__(target)
         self.device = device
 
+    def features(self) -> tuple[str, ...]:
+        return (torch.cuda.get_device_name(self.device),)
+
     def build(self, blueprint: Blueprint) -> Launcher:
         from accel_backend.runtime.triton.autotune import tuned
         from accel_backend.runtime.triton.launcher import gpu_launcher, on_device
@@ -105,6 +116,10 @@ class GpuRuntime(TritonRuntime):
         identity = [torch.cuda.get_device_name(index), *(each.source for each in tilings)]
         builders = [partial(gpu_launcher, each, index) for each in tilings]
         return on_device(tuned(builders, identity), index)
+
+
+def _blueprint(packed: Packed) -> Blueprint:
+    return Blueprint(**{**packed, "alternatives": tuple(map(_blueprint, packed["alternatives"]))})
 
 
 def _require_triton() -> None:

@@ -1,0 +1,1 @@
+"""What outlives a process: cached plans, and saved functions."""

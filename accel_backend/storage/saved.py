@@ -1,0 +1,121 @@
+"""accel's part of the file that `save_compiled_function` writes. docs/deployment.md has the format.
+
+Saved files name this module, `SavedFunction` and its method for loading, so those names must stay.
+"""
+
+import io
+import pickle
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from accel_backend.errors import BuildError
+from accel_backend.frontend.compiled import CompiledGraph
+from accel_backend.planning.fx import TracedRange
+from accel_backend.runtime import Runtimes
+from accel_backend.storage import codec
+from accel_backend.storage.codec import Unreadable, Unstorable
+from accel_backend.storage.coverage import plan_ahead
+from accel_backend.storage.packages import Package
+from accel_backend.torch_cache import SerializableCallable, autograd_state, from_autograd_state
+
+FORMAT = 1
+_TITLE = b"accel saved function, format "
+
+
+class SavedFunction(SerializableCallable):
+    """What `aot_compile` gets from the backend."""
+
+    def __init__(self, function: Callable[..., Any], to_bytes: Callable[[], bytes]) -> None:
+        self._function = function
+        self._to_bytes = to_bytes
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], graphs: Mapping[CompiledGraph, Sequence[TracedRange]]
+    ) -> "SavedFunction":
+        return cls(function, lambda: _written(function, graphs))
+
+    @classmethod
+    def serialize_compile_artifacts(cls, fn: "SavedFunction") -> bytes:
+        try:
+            return fn._to_bytes()
+        except (BuildError, Unstorable) as error:
+            raise RuntimeError(f"accel cannot save this function: {error}") from error
+
+    @classmethod
+    def deserialize_compile_artifacts(cls, data: bytes) -> "SavedFunction":
+        try:
+            return cls(_read(data), lambda: data)
+        except (BuildError, Unreadable) as error:
+            raise RuntimeError(f"accel cannot load this function: {error}") from error
+
+
+def _written(
+    function: Callable[..., Any], graphs: Mapping[CompiledGraph, Sequence[TracedRange]]
+) -> bytes:
+    order, records = list(graphs), []
+    for compiled, traced in graphs.items():
+        supply = compiled.supply
+        text = codec.dumps((supply.graph, replace(supply.options, verify=False)))
+        plan_ahead(supply, traced)
+        plans = tuple(each.package().to_bytes() for each in supply.built)
+        records.append({"graph": text, "is_backward": supply.is_backward, "plans": plans})
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return order.index(value) if isinstance(value, CompiledGraph) else None
+
+    Pickler(autograd := io.BytesIO()).dump(autograd_state(function))
+    devices = dict.fromkeys(str(device) for each in graphs for device in each.supply.graph.devices)
+    content = {
+        "torch": str(torch.__version__),
+        "devices": tuple(devices),
+        "graphs": tuple(records),
+        "autograd": autograd.getvalue(),
+    }
+    body = zlib.compress(codec.dumps(content).encode())
+    return b"%s%d\n%s" % (_TITLE, FORMAT, codec.sealed(body))
+
+
+def _read(data: bytes) -> Callable[..., Any]:
+    title, _, body = data.partition(b"\n")
+    if not title.startswith(_TITLE) or not (version := title.removeprefix(_TITLE)).isdigit():
+        raise Unreadable("it is damaged: it does not start as accel's files do")
+    if int(version) != FORMAT:
+        raise Unreadable(f"it has format {int(version)}, and this release reads format {FORMAT}")
+    content = codec.loads(zlib.decompress(codec.unsealed(body)))
+    if content["torch"] != str(torch.__version__):
+        raise Unreadable(f"it needs torch {content['torch']}; here is {torch.__version__}")
+    for device in content["devices"]:
+        _check_device(device)
+    graphs = [_graph(record) for record in content["graphs"]]
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: int) -> CompiledGraph:
+            return graphs[place]
+
+    return from_autograd_state(Unpickler(io.BytesIO(content["autograd"])).load())
+
+
+def _check_device(device: str) -> None:
+    try:
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # by the type of device
+        raise Unreadable(f"it needs the device {device}, which is not available") from error
+
+
+def _graph(record: Mapping[str, Any]) -> CompiledGraph:
+    graph, options = codec.loads(record["graph"])
+    compiled, runtimes = CompiledGraph(graph, options, record["is_backward"]), Runtimes(options)
+    for package in map(Package.from_bytes, record["plans"]):
+        if misfit := package.misfit(runtimes):
+            raise Unreadable(misfit)
+        compiled.supply.adopt(package, runtimes)
+    return compiled

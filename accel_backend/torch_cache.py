@@ -1,0 +1,135 @@
+"""The private APIs of torch's caches and saved functions. `torch_compat.py` has all the others."""
+
+import contextlib
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor import codecache
+from torch._inductor.output_code import OutputCode
+from torch.compiler._cache import CacheArtifactManager
+
+try:
+    from torch._dynamo.aot_compile_types import SerializableCallable
+except ImportError:  # a release with no `aot_compile`
+    SerializableCallable = object  # type: ignore[assignment, misc]
+
+NotCacheable = autograd_cache.BypassAOTAutogradCache
+_config: Any = torch._functorch.config
+
+
+def caches_are_on() -> bool:
+    return autograd_cache.should_use_local_autograd_cache()
+
+
+def is_compiling_to_save() -> bool:
+    return getattr(_config, "bypass_autograd_cache_key", False)
+
+
+@contextlib.contextmanager
+def autograd_cache_under(key: str | None) -> Iterator[None]:
+    """Inside, AOTAutograd looks for its graphs in its cache, or pickles them into it."""
+    settings = {"bundled_autograd_cache": True, "force_autograd_cache": True}
+    compiler: dict[str, Any] = {}
+    if is_compiling_to_save():  # which takes the graphs from a cache entry that it has just made
+        key = uuid.uuid4().hex
+        settings["enable_autograd_cache"], compiler["force_disable_caches"] = True, False
+    elif not key:
+        settings["enable_autograd_cache"] = False
+    compiler["cache_key_tag"] = f"{torch.compiler.config.cache_key_tag}accel {key}"
+    if not all(hasattr(_config, name) for name in settings):
+        yield
+        return
+    compiler_config: Any = torch.compiler.config
+    own_key = mock.patch.object(autograd_cache, "AOTAutogradCacheDetails", _KeyWithoutInductor)
+    with _config.patch(settings), compiler_config.patch(compiler), own_key:
+        yield
+
+
+class _KeyWithoutInductor(autograd_cache.AOTAutogradCacheDetails):
+    """torch's key also describes Inductor, which takes longer to import than Dynamo to trace."""
+
+    def get_triton_source_codes_from_gm(self, gm: Any) -> list[str]:
+        return []  # a graph that launches a user's Triton kernel is never stored
+
+    def _init_fx_graph_hash_details(self, gm: Any, example_inputs: Any, fx_config: Any) -> None:
+        try:
+            codecache.FxGraphCache._check_can_cache(gm, example_inputs, fx_config)
+        except codecache.BypassFxGraphCache as error:
+            raise NotCacheable(str(error)) from error
+        if not all(isinstance(x, torch.Tensor | torch.SymInt | int | None) for x in example_inputs):
+            raise NotCacheable("an input is neither a tensor nor an integer")
+        self.gm, self.example_inputs = gm, example_inputs
+        self.sharing = _sharing([x for x in example_inputs if isinstance(x, torch.Tensor)])
+        self.surroundings = (
+            torch.compiler.config.cache_key_tag,
+            str(torch.__version__),
+            torch.version.git_version,
+            torch.get_default_dtype(),
+            str(torch.get_default_device()),
+            torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
+        )
+
+
+def _sharing(tensors: list[torch.Tensor]) -> list[list[tuple[int, str]]]:
+    """The groups of inputs that share memory, in which a write to one may show in another."""
+    groups = defaultdict(list)
+    for place, x in enumerate(tensors):
+        if x.layout == torch.strided:
+            groups[x.untyped_storage()._cdata].append((place, str(x.storage_offset())))
+    return [group for group in groups.values() if len(group) > 1]
+
+
+class CacheableGraph(OutputCode):
+    """A compiled graph that AOTAutograd's cache can hold. It is never copied."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+    __repr__ = object.__repr__
+
+    def __init__(self) -> None:
+        self._boxed_call = True  # on the instance, whose attributes torch's wrappers copy
+
+    def __copy__(self) -> "CacheableGraph":
+        return self
+
+    def __deepcopy__(self, _: Any) -> "CacheableGraph":
+        return self
+
+    def prepare_for_serialization(self) -> None:
+        pass
+
+    def post_compile(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+def autograd_state(function: Any) -> Any:
+    """What AOTAutograd needs to wrap its compiled graphs again, with those graphs in it."""
+    return function.serialize()
+
+
+def from_autograd_state(state: Any) -> Callable[..., Any]:
+    from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+
+    return deserialize_bundled_cache_entry(state)
+
+
+def carry_artifact(key: str, content: bytes) -> None:
+    """Has `save_cache_artifacts` include the bytes.
+
+    They go as one of torch's own kinds. With a kind of our own, `load_cache_artifacts` would reject
+    the whole archive in a process that has not yet imported accel.
+    """
+    kind = autograd_cache.AOTAutogradCacheArtifact.type()
+    CacheArtifactManager.record_artifact(kind, f"accel{key}", content)
+
+
+def carried_artifacts(key: str) -> list[Path]:
+    """Where `load_cache_artifacts` has put them."""
+    folder = autograd_cache.AOTAutogradCache._get_tmp_dir_for_key(f"accel{key}")
+    return sorted(Path(folder).glob("[!.]*"))
