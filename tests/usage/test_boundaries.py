@@ -69,7 +69,7 @@ def test_a_refused_fusion_is_reported_after_either_side_has_merged():
 def ir(monkeypatch):
     """Compiles for the IR interpreter, with reductions split in two launches."""
     monkeypatch.setattr(complaints, "_warned", set())
-    with running_on("ir-split") as options:
+    with running_on("loops") as options:
         yield lambda fn, strict=False, **settings: torch.compile(
             fn, backend="accel", options=options | {"strict": strict}, **settings
         )
