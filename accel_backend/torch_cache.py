@@ -1,9 +1,14 @@
 """The private APIs of torch's caches and saved functions. `torch_compat.py` has all the others."""
 
 import contextlib
+import hashlib
+import inspect
+import json
+import traceback
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -117,6 +122,52 @@ def from_autograd_state(state: Any) -> Callable[..., Any]:
     from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
 
     return deserialize_bundled_cache_entry(state)
+
+
+def take_global_guard() -> str | None:
+    """Takes from the function being compiled its guard on grad mode, autocast and the like.
+
+    That guard also fixes the thread count, which a saved function must be free to change.
+    """
+    if not (captured := _local_of("aot_compile_fullgraph", "graph_capture_output")):
+        return None
+    guards = captured.output_graph.guards
+    for guard in [each for each in guards if each.create_fn_name() == "GLOBAL_STATE"]:
+        guards.inner.discard(guard)
+    return captured.output_graph.global_state_guard.__getstate__()
+
+
+def check_global_guard(state: str) -> None:
+    guard = _global_guard(state, torch.get_num_threads())
+    if not guard.check():
+        raise RuntimeError(f"GuardManager check failed: GLOBAL_STATE changed: {guard.reason()}")
+
+
+@lru_cache(maxsize=64)
+def _global_guard(state: str, threads: int) -> Any:
+    guard: Any = torch._C._dynamo.guards.GlobalStateGuard()
+    guard.__setstate__(json.dumps(json.loads(state) | {"num_threads": threads}))
+    return guard
+
+
+def wrapper_digest() -> str | None:
+    """Of the bytecode and the guards that torch is saving or loading, and itself never checks."""
+    if not (state := _local_of("serialize", "state") or _local_of("deserialize", "state")):
+        return None
+    code = state["runtime_env"].bytecode
+    names = ("code", "names", "varnames", "freevars", "cellvars", "argcount", "stacksize", "flags")
+    parts = [getattr(code, f"co_{name}", None) for name in (*names, "exceptiontable")]
+    constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
+    return hashlib.sha256(ascii((parts, constants, state["guards_state"])).encode()).hexdigest()
+
+
+def _local_of(function: str, name: str) -> Any:
+    """A variable of a function of `aot_compile` that has called us, which passes on too little."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_torchs = frame.f_globals.get("__name__") == "torch._dynamo.aot_compile"
+        if is_torchs and frame.f_code.co_name == function:
+            return frame.f_locals.get(name)
+    return None
 
 
 def carry_artifact(key: str, content: bytes) -> None:

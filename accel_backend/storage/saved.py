@@ -5,6 +5,7 @@ Saved files name this module, `SavedFunction` and its method for loading, so tho
 
 import io
 import pickle
+import platform
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -20,27 +21,40 @@ from accel_backend.storage import codec
 from accel_backend.storage.codec import Unreadable, Unstorable
 from accel_backend.storage.coverage import plan_ahead
 from accel_backend.storage.packages import Package
-from accel_backend.torch_cache import SerializableCallable, autograd_state, from_autograd_state
+from accel_backend.torch_cache import (
+    SerializableCallable,
+    autograd_state,
+    check_global_guard,
+    from_autograd_state,
+    take_global_guard,
+    wrapper_digest,
+)
 
 FORMAT = 1
 _TITLE = b"accel saved function, format "
+
+Graphs = Mapping[CompiledGraph, Sequence[TracedRange]]
 
 
 class SavedFunction(SerializableCallable):
     """What `aot_compile` gets from the backend."""
 
-    def __init__(self, function: Callable[..., Any], to_bytes: Callable[[], bytes]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], settings: str | None, to_bytes: Callable[[], bytes]
+    ) -> None:
         self._function = function
+        self._settings = settings  # torch's global ones, as they were when it was traced
         self._to_bytes = to_bytes
 
     def __call__(self, *args: Any) -> Any:
+        if self._settings:
+            check_global_guard(self._settings)
         return self._function(*args)
 
     @classmethod
-    def of(
-        cls, function: Callable[..., Any], graphs: Mapping[CompiledGraph, Sequence[TracedRange]]
-    ) -> "SavedFunction":
-        return cls(function, lambda: _written(function, graphs))
+    def of(cls, function: Callable[..., Any], graphs: Graphs) -> "SavedFunction":
+        settings = take_global_guard()
+        return cls(function, settings, lambda: _written(function, settings, graphs))
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: "SavedFunction") -> bytes:
@@ -52,14 +66,12 @@ class SavedFunction(SerializableCallable):
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> "SavedFunction":
         try:
-            return cls(_read(data), lambda: data)
+            return cls(*_read(data), lambda: data)
         except (BuildError, Unreadable) as error:
             raise RuntimeError(f"accel cannot load this function: {error}") from error
 
 
-def _written(
-    function: Callable[..., Any], graphs: Mapping[CompiledGraph, Sequence[TracedRange]]
-) -> bytes:
+def _written(function: Callable[..., Any], settings: str | None, graphs: Graphs) -> bytes:
     order, records = list(graphs), []
     for compiled, traced in graphs.items():
         supply = compiled.supply
@@ -76,6 +88,9 @@ def _written(
     devices = dict.fromkeys(str(device) for each in graphs for device in each.supply.graph.devices)
     content = {
         "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "wrapper": wrapper_digest(),
+        "settings": settings,
         "devices": tuple(devices),
         "graphs": tuple(records),
         "autograd": autograd.getvalue(),
@@ -84,7 +99,7 @@ def _written(
     return b"%s%d\n%s" % (_TITLE, FORMAT, codec.sealed(body))
 
 
-def _read(data: bytes) -> Callable[..., Any]:
+def _read(data: bytes) -> tuple[Callable[..., Any], str | None]:
     title, _, body = data.partition(b"\n")
     if not title.startswith(_TITLE) or not (version := title.removeprefix(_TITLE)).isdigit():
         raise Unreadable("it is damaged: it does not start as accel's files do")
@@ -93,6 +108,10 @@ def _read(data: bytes) -> Callable[..., Any]:
     content = codec.loads(zlib.decompress(codec.unsealed(body)))
     if content["torch"] != str(torch.__version__):
         raise Unreadable(f"it needs torch {content['torch']}; here is {torch.__version__}")
+    if (digest := wrapper_digest()) and content["wrapper"] not in (digest, None):
+        if content["python"] != platform.python_version():
+            raise Unreadable(f"it needs Python {content['python']}")
+        raise Unreadable("it is damaged: its bytecode or its guards do not match their checksum")
     for device in content["devices"]:
         _check_device(device)
     graphs = [_graph(record) for record in content["graphs"]]
@@ -101,7 +120,9 @@ def _read(data: bytes) -> Callable[..., Any]:
         def persistent_load(self, place: int) -> CompiledGraph:
             return graphs[place]
 
-    return from_autograd_state(Unpickler(io.BytesIO(content["autograd"])).load())
+    return from_autograd_state(Unpickler(io.BytesIO(content["autograd"])).load()), content[
+        "settings"
+    ]
 
 
 def _check_device(device: str) -> None:

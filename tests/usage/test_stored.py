@@ -104,6 +104,17 @@ def test_a_saved_function_keeps_gradients_writes_views_and_branches(file, remove
     assert len(kernels_of(lambda: outcome(function))) >= 2
 
 
+def test_a_saved_function_guards_global_settings_but_not_threads(file):
+    function, threads = from_file(file), torch.get_num_threads()
+    with torch.no_grad(), pytest.raises(RuntimeError, match="grad_mode"):
+        function(*step_inputs())
+    torch.set_num_threads(threads + 1)
+    try:
+        torch.testing.assert_close(function(*step_inputs()), training_step(*step_inputs()))
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_damaged_file_is_refused(file):
     start, length = file.index(accels_part(file)), len(accels_part(file))
     for place in (0, 40, 200, length // 2, length - 1):
@@ -111,6 +122,9 @@ def test_a_damaged_file_is_refused(file):
         damaged[start + place] ^= 1
         with pytest.raises(RuntimeError, match="damaged"):
             from_file(bytes(damaged))
+    guards = file.index(b"GuardsState")
+    with pytest.raises(RuntimeError, match="damaged: its bytecode or its guards"):
+        from_file(file[:guards] + b"g" + file[guards + 1 :])
     with pytest.raises(Exception, match="truncated"):
         from_file(file[: start + length // 2])
 
