@@ -132,9 +132,10 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 
 def traced_range(size: torch.SymInt) -> tuple[int, float, float]:
     """Its value in the example, or a guess if it depends on the data; its least and its most."""
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    node: Any = size.node
+    bounds = node.shape_env.bound_sympy(node.expr)
     least, most = float(bounds.lower), float(bounds.upper)
-    example = size.node.hint
+    example = node.hint
     return int(min(max(64, least), most) if example is None else example), least, most
 
 

@@ -56,11 +56,13 @@ class CompiledGraph(CacheableGraph):
         with self._lock:
             if len(self._by_sizes) >= MOST_REMEMBERED_SIZES:
                 self._by_sizes.clear()
+            chosen = None
             if built := self.supply.for_call(sizes):
-                chosen = self._variant(built), tuple(built.plan.domain.bind(sizes).values())
-            else:
-                chosen = self._in_eager, ()
-            return self._by_sizes.setdefault(sizes, chosen)
+                try:
+                    chosen = self._variant(built), tuple(built.plan.domain.bind(sizes).values())
+                except Exception as error:
+                    self.supply.give_up(complaints.internal_error(error), built.plan)
+            return self._by_sizes.setdefault(sizes, chosen or (self._in_eager, ()))
 
     def _variant(self, built: Built) -> Variant:
         if built not in self._variants:

@@ -1,6 +1,7 @@
 """Tells the user why a graph runs in eager: an error under `strict`, and otherwise a warning."""
 
 import logging
+import traceback
 import warnings
 
 from accel_backend.errors import BuildError, UnsupportedError
@@ -10,6 +11,12 @@ from accel_backend.planning.plan import Check, Launch, Plan
 log = logging.getLogger(__name__)
 
 _warned: set[str] = set()
+
+
+def internal_error(error: Exception) -> BuildError:
+    """A bug of accel's should not stop a program that eager can run."""
+    details = "".join(traceback.format_exception(error))
+    return BuildError(f"an internal error ({type(error).__name__})\n{details}")
 
 
 def failed_build(

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import time
-import traceback
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,9 +72,8 @@ class Supply:
             self.give_up(error, plan)
         except UnsupportedError:
             raise
-        except Exception as error:  # a bug of accel's should not stop a program that eager can run
-            cause = f"an internal error ({type(error).__name__})"
-            self.give_up(BuildError(f"{cause}\n{traceback.format_exc()}"), None)
+        except Exception as error:
+            self.give_up(complaints.internal_error(error), None)
         return self._nearest(sizes)
 
     def prepare(self, sizes: Sizes) -> None:

@@ -62,6 +62,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
 
 
 def _operation(node: fx.Node, module: fx.GraphModule) -> Operation:
+    args: tuple[Any, ...]
     kind, args, kwargs = _KINDS[node.op], (), {}
     if kind == "constant":
         owner, _, name = str(node.target).rpartition(".")
@@ -93,8 +94,10 @@ def _type(example: Any) -> Any:
     if isinstance(example, torch.Tensor):
         if example.layout != torch.strided or example.is_nested:
             return TensorType(example.dtype, example.device, is_plain=False)
-        layout = map(_type, (example.shape, example.stride(), example.storage_offset()))
-        return TensorType(example.dtype, example.device, *layout, is_plain=not example.is_neg())
+        shape, strides, offset = _type((example.shape, example.stride(), example.storage_offset()))
+        return TensorType(
+            example.dtype, example.device, shape, strides, offset, not example.is_neg()
+        )
     if isinstance(example, list | tuple):
         return tuple(map(_type, example))
     if isinstance(example, torch.SymInt):

@@ -127,7 +127,7 @@ class Source:
 class Launch:
     """Its launcher takes `inputs` and `symbols`, and returns `outputs`.
 
-    An output that is also an input is written in place.
+    A launch that writes into an input also returns it, as the result of the operation that writes.
     """
 
     name: str

@@ -70,7 +70,10 @@ class Steps:
         partial: dict[Buffer, Variable] = {}
         for program in model.programs:
             kernel = program.kernel
-            inputs = tuple(partial.get(b) or self._input(tensors[b], device) for b in kernel.inputs)
+            inputs = tuple(
+                partial.get(b) or self._input(tensors[b], device, is_written=b in kernel.outputs)
+                for b in kernel.inputs
+            )
             partial |= {b: self._output(b, tensors.get(b)) for b in kernel.outputs}
             outputs = tuple(partial[buffer] for buffer in kernel.outputs)
             self.intermediate_bytes += sizes.value(program.schedule.scratch_bytes(sizes))
@@ -100,12 +103,12 @@ class Steps:
             return ""
         return LIBRARY if is_library_operator(node.target) else reason
 
-    def _input(self, tensor: Tensor, device: torch.device) -> Variable:
-        if tensor.buffer not in self._variables:
+    def _input(self, tensor: Tensor, device: torch.device, is_written: bool) -> Variable:
+        if is_written or tensor.buffer not in self._variables:
             holds = operation_of(self._translation.node_of[tensor.origin]).name
             if not (variable := self._made.get(holds)):  # else a launch wrote it, an epoch ago
                 variable = _variable(next(self._numbers), tensor.buffer, holds)
-                self.steps.append(Check(variable, device))
+                self.steps.append(Check(variable, device, is_written))
             self._variables[tensor.buffer] = variable
         return self._variables[tensor.buffer]
 

@@ -57,10 +57,10 @@ class Host:
         for place, step in enumerate(self._plan.steps):
             if isinstance(step, Launch):
                 launcher = self._launchers[step]
-                launcher = code.constant(wrapper(step, launcher) if wrapper else launcher)
+                callee = code.constant(wrapper(step, launcher) if wrapper else launcher)
                 given = [*_variables(each.name for each in step.inputs), *step.symbols]
                 results = _variables(each.name for each in step.outputs)
-                body += [f"step = {place}", f"{_tuple(results)} = {launcher}({', '.join(given)})"]
+                body += [f"step = {place}", f"{_tuple(results)} = {callee}({', '.join(given)})"]
             elif isinstance(step, Check) and not self._is_trusted(step):
                 body += [f"step = {place}", _check(step, code)]
             else:
@@ -161,7 +161,7 @@ class _Code:
     """Python in the making. Objects go in by name, so no text of the user's becomes code."""
 
     def __init__(self, **names: Any) -> None:
-        self._names = names | {"__name__": __name__}
+        self._names: dict[str, Any] = names | {"__name__": __name__}
         self._by_identity: dict[int, str] = {}
 
     def constant(self, value: Any) -> str:

@@ -2,7 +2,6 @@
 
 import dis
 import hashlib
-import sys
 from collections.abc import Iterator
 from enum import Enum
 from functools import cache, partial
@@ -18,8 +17,12 @@ from accel_backend.torch_compat import operator_definition, operator_path
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, Enum)
 _PLAIN_OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
-# Their versions stand for what is in them.
-_LIBRARIES = {"torch", "numpy", "accel_backend", "lowering", *sys.stdlib_module_names}
+# They compute, and read nothing of the outside. Their versions stand for what is in them.
+_LIBRARIES = {
+    *("torch", "numpy", "accel_backend", "lowering", "builtins", "collections", "contextlib"),
+    *("functools", "itertools", "math", "numbers", "operator", "_operator", "typing"),
+}
+_REACHING_ANYTHING = {"__import__", "eval", "exec", "getattr", "globals", "input", "open", "vars"}
 
 
 @cache
@@ -94,6 +97,8 @@ class _Speller:
             raise Unstorable("a function imports a module")
         names = frozenset(each.argval for each in instructions if each.opcode in dis.hasname)
         loaded = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+        if loaded & _REACHING_ANYTHING:
+            raise Unstorable("a function may read anything")
         reached = [function.__globals__.get(name) for name in sorted(loaded)]
         held = (cells, reached, function.__defaults__, function.__kwdefaults__, vars(function))
         return [function.__code__, self.spell(held, names)]

@@ -66,7 +66,7 @@ def _settings() -> tuple[object, ...]:
         matmul.fp32_precision,
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,
-        getattr(torch.backends.mkldnn.matmul, "fp32_precision", None),
+        torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
         torch.are_deterministic_algorithms_enabled(),
         torch.get_default_dtype(),
     )

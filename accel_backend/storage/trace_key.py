@@ -31,7 +31,7 @@ def trace_key(module: GraphModule, options: Options, rules: Mapping[Any, Any]) -
         return None
 
 
-def _settings() -> tuple[bool, ...]:
+def _settings() -> tuple[object, ...]:
     """Those that decide which operators a composite one, such as attention, is traced as."""
     cuda = torch.backends.cuda
     return (
@@ -39,7 +39,7 @@ def _settings() -> tuple[bool, ...]:
         cuda.mem_efficient_sdp_enabled(),
         cuda.cudnn_sdp_enabled(),
         cuda.math_sdp_enabled(),
-        torch.backends.mkldnn.enabled,
+        bool(torch.backends.mkldnn.enabled),
         torch.backends.cudnn.enabled,
         torch.is_inference_mode_enabled(),
     )

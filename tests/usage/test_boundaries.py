@@ -11,7 +11,12 @@ from torch import nn
 from accel_backend import UnsupportedError
 from accel_backend.errors import BuildError
 from accel_backend.frontend import complaints, supply
+from accel_backend.planning.fx import from_fx
+from accel_backend.planning.plan import Call, Check, Launch, Plan, Variable
+from accel_backend.runtime.checks import NotAsTraced
 from accel_backend.runtime.eager import ordered_topk
+from accel_backend.runtime.host import Host
+from tests.direct import capture
 from tests.harness import check, explain, running_on, traced
 
 
@@ -205,6 +210,26 @@ def test_a_kernel_rejected_at_a_launch_loses_and_repeats_nothing(good_calls, ir)
         with spoiled, pytest.warns(UserWarning, match="could not be built: planted"):
             torch.testing.assert_close(outcome(ir(eventful)), want)
         assert len(launches) == rejected + 1
+
+
+def test_a_launch_may_write_into_an_input():
+    graph, cpu = from_fx(capture(lambda x: [x.add_(1)], [torch.zeros(3)])), torch.device("cpu")
+    given, written, output = (operation.name for operation in graph)
+    old, new = (
+        Variable(n, torch.float32, (3,), (1,), of) for n, of in (("0", given), [written] * 2)
+    )
+    launch = Launch("add", "cpu", cpu, "", "", (old,), (), (new,), ())
+    plan = Plan(graph, (Check(old, cpu, is_written=True), launch, Call(output)), lowered=(written,))
+    failures = []
+
+    def rejected(x):
+        raise BuildError("planted")
+
+    for launcher in (lambda x: [x.add_(1)], rejected):
+        host = Host(plan, {launch: launcher}, False, lambda _, error: failures.append(type(error)))
+        for x in (torch.zeros(3), torch.zeros(6)[::2]):
+            assert host.function()([x])[0] is x and x.tolist() == [1, 1, 1]
+    assert failures == [NotAsTraced, BuildError, NotAsTraced]
 
 
 @pytest.mark.parametrize("largest", [True, False])

@@ -253,6 +253,9 @@ def test_a_rules_fingerprint_follows_all_that_it_reaches():
     for unknown in (torch.ones(1), types.SimpleNamespace(), sys.stdout):
         with pytest.raises(codec.Unstorable):
             fingerprint(defined("def rule(x): return x * n", n=unknown))
+    for outside in ("os.environ['N']", "os.getenv('N')", "open('n').read()"):
+        with pytest.raises(codec.Unstorable):
+            fingerprint(defined(f"import os\ndef rule(x): return x * float({outside})"))
 
 
 def test_a_long_build_says_what_it_is_doing(use_compiler, new_function, monkeypatch, caplog):
