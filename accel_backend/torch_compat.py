@@ -40,11 +40,15 @@ def through_aot_autograd(
     backward: GraphCompiler,
     decompositions: Mapping[Any, Callable[..., Any]],
 ) -> Callable[..., Any]:
-    """Compile the functional ATen graphs of a Dynamo graph. Input mutations stay outside them."""
+    """Compile the functional ATen graphs of a Dynamo graph. Input mutations stay outside them.
 
-    def boxed(compiler: GraphCompiler) -> Callable[..., Any]:
+    A graph that has no backward is told, as `meta["updates"]`, which results those copy to inputs.
+    """
+
+    def boxed(compiler: GraphCompiler, is_inference: bool = False) -> Callable[..., Any]:
         def compile_boxed(graph: GraphModule, _: Sequence[Any]) -> Any:
             _donate_nothing()
+            graph.meta["updates"] = _updates(graph) if is_inference else ({}, set())
             function: Any = compiler(graph)
             function._boxed_call = True
             return function
@@ -61,10 +65,29 @@ def through_aot_autograd(
     with _patched(force_non_lazy_backward_lowering=True):
         return aot_autograd(
             fw_compiler=boxed(forward),
+            inference_compiler=boxed(forward, is_inference=True),
             bw_compiler=boxed(backward),
             partition_fn=partition,
             decompositions=dict(decompositions),
         )(module, example_inputs)
+
+
+def _updates(graph: GraphModule) -> tuple[dict[int, int], set[int]]:
+    """The input that each of some results is copied to, and the results that alias inputs."""
+    context = torch._guards.TracingContext.try_get()
+    known: Any = context and context.fw_metadata
+    if (
+        not known
+        or known.tokens
+        or len(known.input_info) != len(graph.graph.find_nodes(op="placeholder"))
+    ):
+        return {}, set()  # effects and tensor subclasses shift the numbers
+    if any(each.mutates_metadata for each in known.input_info):
+        return {}, set()
+    written = known.mutated_inp_runtime_indices
+    kinds = enumerate((each.output_type.name for each in known.output_info), len(written))
+    views = {number for number, kind in kinds if kind in ("alias_of_input", "is_input")}
+    return dict(enumerate(written)), views
 
 
 def _donate_nothing() -> None:

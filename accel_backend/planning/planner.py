@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 from accel_backend.planning.duplicates import remove_duplicates
 from accel_backend.planning.fx import from_fx, to_fx
 from accel_backend.planning.graph import Graph
+from accel_backend.planning.in_place import write_in_place
 from accel_backend.planning.liveness import Demand
 from accel_backend.planning.partition import Partition, RefusedFusion
 from accel_backend.planning.plan import LIBRARY, Launch, Plan, Unfused
@@ -23,6 +24,7 @@ from lowering.refusal import Refusal
 def captured(module: GraphModule) -> Graph:
     """A traced module as the planner takes it."""
     remove_duplicates(module.graph)
+    write_in_place(module.graph, *module.meta.get("updates", ({}, ())))
     return from_fx(module)
 
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -42,11 +41,9 @@ class Translation:
         if writer := next(filter(changes_layout, graph.nodes), None):
             reason = f"{operator_name(writer.target)} may change a layout in place"
             withheld = dict.fromkeys(graph.nodes, reason)
-        # A pattern would not see a write between the operators that it joins.
-        rest = dropwhile(lambda node: not mutates(node), graph.nodes)
-        self._uses_patterns = all(mutates(node) or node.op == "output" for node in rest)
+        self._uses_patterns = True
         self._translate(graph, withheld)
-        if any(self._is_cut_short(x) for node in self.refusals for x in node.all_input_nodes):
+        if any(self._needs_whole(node, x) for node in graph.nodes for x in node.all_input_nodes):
             self._uses_patterns = False
             self._translate(graph, withheld)
 
@@ -69,6 +66,11 @@ class Translation:
                     self.lowered[node] = self._lower(node)
                 except Refusal as refusal:
                     self.refusals[node] = str(refusal)
+
+    def _needs_whole(self, node: Node, source: Node) -> bool:
+        """Whether the node reads from memory a result of which only one end was made."""
+        is_later = self.epoch[node] != self.epoch[source] and node.op != "output"
+        return (is_later or node in self.refusals) and self._is_cut_short(source)
 
     def _is_cut_short(self, node: Node) -> bool:
         """Whether a pattern made only one end of the result, counting on rules for its users."""
@@ -94,7 +96,7 @@ class Translation:
             self.epoch[node] = self.epoch[results]
             return self.lowered[results][number]
         if not rule_for(node.target) and node.target not in PATTERNS:
-            raise Refusal(NO_RULE)
+            raise Refusal(IN_PLACE if mutates(node) else NO_RULE)
         examples = _examples(node)
         device = examples[0].device
         if any(x.device != device for arg in node.all_input_nodes for x in _examples(arg)):
@@ -117,8 +119,12 @@ class Translation:
         def lowered(argument: Any) -> Any:
             return map_arg(argument, lambda source: self._argument(source, b, target))
 
+        def lowered_nearby(argument: Any) -> Any:
+            """A pattern would not see a write between the operators that it joins."""
+            return lowered(map_arg(argument, self._of_this_epoch))
+
         args, kwargs = lowered(self._without_empty_pieces(node)), lowered(node.kwargs)
-        match = Match(node, lowered, lambda *cut: self.cuts.update({node: cut}))
+        match = Match(node, lowered_nearby, lambda *cut: self.cuts.update({node: cut}))
         reason = "only other forms of it have a rule"
         for pattern in PATTERNS.get(node.target, ()) if self._uses_patterns else ():
             try:
@@ -130,6 +136,11 @@ class Translation:
         if not (rule := rule_for(node.target)):
             raise Refusal(reason)
         return rule(b, *args, **kwargs)
+
+    def _of_this_epoch(self, node: Node) -> Node:
+        if self.epoch.get(node, self._now) != self._now and not is_size(node.meta["val"]):
+            raise Refusal("an operator between its parts writes in place")
+        return node
 
     def _without_empty_pieces(self, node: Node) -> Any:
         """The arguments. A cache often starts as an empty tensor, to which `cat` appends."""
@@ -202,6 +213,7 @@ class Translation:
 
 
 NO_RULE = "it has no rule"
+IN_PLACE = "it writes in place, which only eager does"
 NOT_DENSE = "its result does not fill a block of memory"
 
 

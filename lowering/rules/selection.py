@@ -10,7 +10,7 @@ from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
 from lowering.sizes import Size
 
-LONGEST_SORT = 128  # beyond this, and for a k-th value beyond this rank, eager's algorithms win
+FARTHEST_RANK = 128  # of a k-th value from either end, beyond which eager's algorithm wins
 
 
 def _length(x: Operand, dim: int) -> Size:
@@ -37,8 +37,8 @@ def topk(
 def sort(
     b: Builder, x: Operand, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> tuple[Operand, Operand]:
-    if not b.sizes.at_most(_length(x, dim), LONGEST_SORT):
-        raise Refusal(f"a whole sort of more than {LONGEST_SORT} values is faster in eager")
+    if (longest := b.target.longest_sort) and not b.sizes.at_most(_length(x, dim), longest):
+        raise Refusal(f"a whole sort of more than {longest} values is faster in eager")
     return best(b, x, _length(x, dim), dim, descending)
 
 
@@ -49,9 +49,9 @@ def kthvalue(
     if x.dtype == torch.bool or not (b.sizes.at_most(1, k) and b.sizes.at_most(k, _length(x, dim))):
         raise Refusal("k is out of range, or the values are booleans")
     from_top = _length(x, dim) - k + 1
-    largest = not b.sizes.at_most(k, LONGEST_SORT)
-    if largest and not b.sizes.at_most(from_top, LONGEST_SORT):
-        raise Refusal(f"a rank more than {LONGEST_SORT} from both ends is faster in eager")
+    largest = not b.sizes.at_most(k, FARTHEST_RANK)
+    if largest and not b.sizes.at_most(from_top, FARTHEST_RANK):
+        raise Refusal(f"a rank more than {FARTHEST_RANK} from both ends is faster in eager")
     k = from_top if largest else k
     found = best(b, x, k, dim, largest)
     last = (b.narrow(each, x.dim(dim), k - 1, 1) if x.ndim else each for each in found)

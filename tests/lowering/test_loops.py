@@ -208,7 +208,8 @@ class TestWhatEveryTargetTakesFromThePasses:
             source(target)
         monkeypatch.setattr(builder, "verify_loops", lambda loops: None)
         if target == "nki":  # whose operand then has no stride along the axis
-            pytest.raises(KeyError, source, target)
+            with pytest.raises(KeyError):
+                source(target)
         else:
             assert source(target) != before
 

@@ -21,6 +21,7 @@ LARGE_PRODUCT = 128  # along every side
 
 class CpuTarget(Target):
     name = "cpu"
+    longest_sort = None
     grouped_products = True
 
     def __init__(self, machine: Machine) -> None:
