@@ -27,9 +27,7 @@ def test_matches_eager(name, target):
 
 @pytest.mark.quick_on("cpu")
 @pytest.mark.parametrize("name", accepted(operator_cases))
-def test_operator_matches_eager(name, target, request):
-    if name == "layer_norm_of_rows_near_the_float_limit":
-        request.applymarker(pytest.mark.xfail(reason="eager overflows to NaN; kernels do not"))
+def test_operator_matches_eager(name, target):
     check_case(name, target)
 
 

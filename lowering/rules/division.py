@@ -14,8 +14,6 @@ from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
 from lowering.sizes import Size
 
-MOST_WIDE_SHIFTS = 4096  # a right shift is a division, and those of int64 take a lane at a time
-
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Operand:
@@ -77,8 +75,6 @@ def _shift(is_left: bool, b: Builder, x: Operand, places: Size) -> Operand:
     x, places, bits = x.widened(), b.sizes.fix(places), torch.iinfo(x.dtype).bits
     if not 0 <= places < bits:
         raise Refusal(f"a shift of {bits}-bit integers by {places} is left to the device")
-    if not is_left and bits == 64 and not b.sizes.at_most(x.tensor.numel, MOST_WIDE_SHIFTS):
-        raise Refusal("a right shift of many int64 values is faster in eager")
     if 2**places <= torch.iinfo(x.dtype).max:
         return x.apply("mul" if is_left else "floordiv", 2**places)
     return x * -(2**places) if is_left else -(x < 0).to(x.dtype)  # only the sign bit is left

@@ -64,7 +64,10 @@ def _standardised(
     b: Builder, x: Operand, dims: Sequence[int], eps: float
 ) -> tuple[Operand, Operand, Operand]:
     mean, spread = b.fold(MOMENTS, x, dims)
-    scale = (spread / product(x.shape[dim] for dim in dims) + eps).apply("rsqrt")
+    count = product(x.shape[dim] for dim in dims)
+    if b.device.type == "cpu" and isinstance(count, int) and (count < 8 or count % 8 == 0):
+        spread = spread + mean * mean * 0  # eager's vectors merge with an empty remainder like this
+    scale = (spread / count + eps).apply("rsqrt")
     return (x - mean) * scale, mean, scale
 
 
@@ -121,6 +124,10 @@ def batch_norm(
     check_parameters(x, weight, bias, mean, variance, allows_wider=True)
     x = floating(x)
     scale = _affine((variance.to(x.dtype) + eps).apply("rsqrt"), weight, None)
-    shift = _affine(-mean.to(x.dtype), scale, bias)
     per_channel = (x.shape[1], *[1] * (x.ndim - 2))
+    if b.device.type != "cpu":  # as eager does there, which keeps the digits of a large mean
+        centred = x - b.reshape(mean.to(x.dtype), per_channel)
+        parameters = (each and b.reshape(each, per_channel) for each in (scale, bias))
+        return _affine(centred, *parameters), None, None
+    shift = _affine(-mean.to(x.dtype), scale, bias)
     return x * b.reshape(scale, per_channel) + b.reshape(shift, per_channel), None, None

@@ -10,6 +10,7 @@ from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
 from lowering.sizes import Size
 
+LONGEST_INTEGER_ROW = 1 << 16
 FARTHEST_RANK = 128  # of a k-th value from either end, beyond which eager's algorithm wins
 
 
@@ -39,6 +40,9 @@ def sort(
 ) -> tuple[Operand, Operand]:
     if (longest := b.target.longest_sort) and not b.sizes.at_most(_length(x, dim), longest):
         raise Refusal(f"a whole sort of more than {longest} values is faster in eager")
+    is_one_row = x.ndim == 1 and not x.dtype.is_floating_point
+    if is_one_row and not b.sizes.at_most(x.shape[0], LONGEST_INTEGER_ROW):
+        raise Refusal("eager sorts one long row of integers faster, on all its threads")
     return best(b, x, _length(x, dim), dim, descending)
 
 

@@ -90,7 +90,7 @@ def test_a_deep_product_streams_into_logsumexp():
 
 
 @pytest.mark.quick_on("loops", "cpu", "triton", "nki")
-@pytest.mark.parametrize("length", [768, 40_001])
+@pytest.mark.parametrize("length", [765, 40_001])
 def test_norms_are_exact_on_constant_rows(target, length):
     def fn(x):
         return F.layer_norm(x, x.shape[-1:], eps=1e-12), *torch.var_mean(x, -1)

@@ -97,11 +97,10 @@ def lookup():
     return (lambda table, rows: table[rows].amax(1)), whole(50, 16), torch.randint(50, (9,)).int()
 
 
-ON_THE_HOST = pytest.mark.xfail(strict=True, reason="torch-xla views int64 as int32 on the host")
 WAITS = pytest.mark.xfail(strict=True, reason="the launcher reads the flag for bad indices")
 PROGRAMS = [
     *(search, transposed_topk, few_long_rows, bfloat16_in_another_layout, slice_of_an_eager_result),
-    pytest.param(int64_in_and_out, marks=ON_THE_HOST),
+    int64_in_and_out,
     pytest.param(lookup, marks=WAITS),
 ]
 

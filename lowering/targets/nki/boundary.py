@@ -48,7 +48,8 @@ class Parameter:
         elif not self._is_contiguous:
             text += f".permute({self._order})"
         if self.inside.dtype == torch.int64:
-            return f"{text}.unsqueeze(-1).view(torch.int32)"
+            # torch-xla would take a view to the host, and its shift rounds towards zero.
+            return f"torch.stack(({text}.int(), (({text} & -(2**32)) >> 32).int()), -1)"
         text += "" if self.outside.shape else ".reshape(1)"
         return text + (".int()" if self.outside.dtype == torch.int64 else "")
 
@@ -56,8 +57,10 @@ class Parameter:
     def as_result(self) -> str:
         """A view is detached, or autograd would not let the user write to it."""
         text, shape = self.name, self.outside.shape
-        if self.outside.dtype == torch.int64:
-            text += ".view(torch.int64).squeeze(-1)" if words(self.inside.dtype) == 2 else ".long()"
+        if words(self.inside.dtype) == 2:
+            text = f"({text}[..., 1].long() << 32 | {text}[..., 0].long() & 0xFFFFFFFF)"
+        elif self.outside.dtype == torch.int64:
+            text += ".long()"
         if not self._is_contiguous:
             text += f".permute({tuple(map(self._order.index, range(len(shape))))})"
         text += "" if shape else ".reshape(())"

@@ -44,6 +44,17 @@ BY_LANE(erf, f64, __builtin_erf)
 BY_LANE(sin, f64, __builtin_sin)
 BY_LANE(cos, f64, __builtin_cos)
 
+// Of a number that is not negative. Lane by lane, a constant divisor becomes a multiplication.
+INLINE vi32 quotient_i32(vi32 a, vi32 b) { return a / b; }
+INLINE vi64 quotient_i64(vi64 a, vi64 b) {
+    if (__builtin_constant_p(b[0]) && !(b[0] & (b[0] - 1))) return a >> __builtin_ctzll(b[0]);
+    uint64_t lanes[LANES];
+    __builtin_memcpy(lanes, &a, sizeof a);
+    UNROLLED for (int i = 0; i < LANES; i++) lanes[i] /= (uint64_t)b[0];
+    __builtin_memcpy(&a, lanes, sizeof a);
+    return a;
+}
+
 // Division rounds towards minus infinity, as in Python. The divisor is positive.
 #define DEFINE_INTEGER(T)                                                                         \
     INLINE v##T abs_##T(v##T x) { return larger_##T(x, -x); }                                     \
@@ -51,7 +62,7 @@ BY_LANE(cos, f64, __builtin_cos)
     INLINE v##T minimum_##T(v##T a, v##T b) { return smaller_##T(a, b); }                         \
     INLINE v##T floordiv_##T(v##T a, v##T b) {                                                    \
         v##T negative = a >> (8 * sizeof(T) - 1);                                                 \
-        return (a ^ negative) / b ^ negative;                                                     \
+        return quotient_##T(a ^ negative, b) ^ negative;                                          \
     }                                                                                             \
     INLINE v##T mod_##T(v##T a, v##T b) { return a - floordiv_##T(a, b) * b; }
 DEFINE_INTEGER(i32)
