@@ -83,7 +83,7 @@ class _Writer:
             return value
         if kind is tuple:
             return [*map(self.write, value)]
-        if kind in (str, graph.TensorType, plan.Source) or isinstance(value, sympy.Basic):
+        if kind in (str, bytes, graph.TensorType, plan.Source) or isinstance(value, sympy.Basic):
             if value not in self._places:
                 self.table.append(value if kind is str else self._spelled(value))
                 self._places[value] = len(self.table) - 1

@@ -22,12 +22,17 @@ class Package:
     @staticmethod
     def of(plan: Plan) -> "Package":
         """For a plan whose kernels have been built."""
-        distinct = {(each.device, each.source): each for each in plan.launches}
-        kernels = {key: each.runtime.pack(each.program) for key, each in distinct.items()}
-        if None in kernels.values():
+        distinct = {launch.program: launch for launch in plan.launches}
+        kernels = tuple(
+            (each.device, each.runtime.pack(each.program)) for each in distinct.values()
+        )
+        if any(packed is None for _, packed in kernels):
             raise Unstorable("its target cannot store kernels")
+        places = {program: place for place, program in enumerate(distinct)}
+        launched = tuple(places[launch.program] for launch in plan.launches)
         needs = {each.device: each.runtime.features() for each in distinct.values()}
-        return Package(plan.domain, needs, zlib.compress(codec.dumps((plan, kernels)).encode()))
+        content = zlib.compress(codec.dumps((plan, kernels, launched)).encode())
+        return Package(plan.domain, needs, content)
 
     def to_bytes(self) -> bytes:
         return codec.dumps((self.domain, self.needs)).encode() + b"\n" + self.content
@@ -46,6 +51,6 @@ class Package:
         return ""
 
     def unpack(self, graph: Graph, runtimes: Runtimes) -> tuple[Plan, dict[Launch, Launcher]]:
-        plan, kernels = codec.loads(zlib.decompress(self.content), graph=graph)
-        loaded = {key: runtimes[key[0]].unpack(packed) for key, packed in kernels.items()}
-        return plan, {launch: loaded[launch.device, launch.source] for launch in plan.launches}
+        plan, kernels, launched = codec.loads(zlib.decompress(self.content), graph=graph)
+        loaded = [runtimes[device].unpack(packed) for device, packed in kernels]
+        return plan, dict(zip(plan.launches, map(loaded.__getitem__, launched), strict=True))

@@ -211,6 +211,17 @@ def test_stale_and_damaged_plans_are_made_again(start, new_function, monkeypatch
     assert start(fn, x)[0].equal(fn(x))
 
 
+def test_kernels_with_one_source_keep_their_own_shapes(start):
+    def fn(x):
+        return x.amax(0), x.amax(0, keepdim=True)
+
+    x = torch.randn(12, 5)
+    for is_planned in (True, False):
+        results, _, was_planned = start(fn, x)
+        torch.testing.assert_close(results, fn(x))
+        assert was_planned == is_planned
+
+
 def test_inputs_that_share_memory_get_a_graph_of_their_own(start):
     def fn(a, b):
         return a.add_(1) + b

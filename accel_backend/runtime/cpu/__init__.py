@@ -35,8 +35,9 @@ class CpuRuntime(Runtime):
         distinct = {program.source: program for program in programs}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as builders:
             libraries = dict(zip(distinct, builders.map(self._library, distinct.values())))
-        launchers = {s: _launcher(launcher_source(distinct[s]), libraries[s]) for s in distinct}
-        return [launchers[program.source] for program in programs]
+        # Programs with equal sources may still give their results different shapes.
+        launchers = {p: _launcher(launcher_source(p), libraries[p.source]) for p in set(programs)}
+        return [launchers[program] for program in programs]
 
     def pack(self, program: Program) -> Packed:
         library = compiler.library_for(program.source, self._flags).read_bytes()
