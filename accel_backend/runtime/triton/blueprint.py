@@ -62,8 +62,10 @@ class Blueprint:
 def blueprint_of(program: Program, target: Target) -> Blueprint:
     schedule, kernel = program.schedule, program.kernel
     assert isinstance(schedule, TritonSchedule)
-    buffers = (each.dtype for each in (*kernel.buffer_names, *schedule.scratch.values()))
-    relevant = [i for i, symbol in enumerate(kernel.symbols) if symbol in _aligning_symbols(kernel)]
+    buffers = [buffer.dtype for buffer in kernel.buffer_names]
+    buffers += [scratch.dtype for scratch in schedule.scratch.values()]
+    symbols = _aligning_symbols(kernel)
+    relevant = [i for i, symbol in enumerate(kernel.symbols) if symbol in symbols]
     # One that is not aligned today probably varies, and should not cost the others their vectors.
     aligning = [i for i in relevant if schedule.hints[i] % ALIGNMENT == 0] or relevant
     alternatives = (blueprint_of(target.program(each), target) for each in schedule.alternatives)

@@ -8,7 +8,6 @@ import triton
 import triton.testing
 
 from accel_backend import UnsupportedError
-from accel_backend.errors import BuildError
 from accel_backend.runtime.triton import autotune, launcher
 from tests.harness import check, traced
 from tests.standin_gpu import device
@@ -95,16 +94,33 @@ def test_a_kernel_that_does_not_load_leaves_the_graph_to_eager():
             torch.compile(pool, backend="accel", options={"strict": True})(x)
 
 
-def loaded(fn, x):
-    (launch,) = check(fn, (x,), target="triton", device="cuda").ran
-    return launch.runtime.load([launch.program])[0]
-
-
-def test_a_later_build_that_fails_is_a_build_error(builds):
-    launch = loaded(pool, torch.randn(8, 64))
+def test_a_later_build_that_fails_leaves_the_graph_to_eager(builds):
+    memory = torch.randn(513, device="cuda")
+    aligned, unaligned = (memory[start : start + 512].view(8, 64).detach() for start in (0, 1))
+    lenient, strict = (
+        torch.compile(pool, backend="accel", options={"strict": each}) for each in (False, True)
+    )
+    lenient(aligned), strict(aligned)
     builds.side_effect = ValueError("no layout")
-    with pytest.raises(BuildError, match="Triton failed with ValueError"):
-        launch(torch.randn(513, device="cuda")[1:].view(8, 64))
+    with pytest.warns(UserWarning, match="Triton failed with ValueError"):
+        assert torch.equal(lenient(unaligned), pool(unaligned))
+    with pytest.raises(UnsupportedError, match="no layout"):
+        strict(unaligned)
+
+
+def test_a_launch_that_the_driver_refuses_leaves_the_graph_to_eager():
+    x, load = torch.randn(8, 64, device="cuda"), launcher.load
+
+    def with_too_much_shared_memory(binary, index):
+        warps, blocks, _, *rest = binary.packed_metadata
+        binary.packed_metadata = (warps, blocks, 1 << 20, *rest)
+        return load(binary, index)
+
+    with (
+        mock.patch.object(launcher, "load", with_too_much_shared_memory),
+        pytest.raises(UnsupportedError, match="Triton failed with"),
+    ):
+        torch.compile(pool, backend="accel", options={"strict": True})(x)
 
 
 def test_autotuning_keeps_the_fastest_tiling(monkeypatch, tmp_path):
