@@ -37,14 +37,16 @@ def failed_build(
 def failed_check(error: Exception, options: Options, plan: Plan, check: Check) -> None:
     maker = plan.graph[str(check.variable.holds)]
     what = "an input is" if maker.kind == "input" else f"{maker.described} gave"
-    _complain(f"{what} {error}", what, error, options)
+    _complain(f"{what} {error}", what, error, options, "the rest of this call")
 
 
-def _complain(message: str, cause: str, error: Exception, options: Options) -> None:
+def _complain(
+    message: str, cause: str, error: Exception, options: Options, what: str = "this graph"
+) -> None:
     """It warns once for each cause, unless `verify` is on."""
     if options.strict:
         raise UnsupportedError(message) from error
-    log.info("a graph runs in eager: %s", message)
+    log.info("%s runs in eager: %s", what, message)
     if cause not in _warned or options.verify:
-        warnings.warn(f"accel is running this graph in eager: {message}", stacklevel=2)
+        warnings.warn(f"accel is running {what} in eager: {message}", stacklevel=2)
         _warned.add(cause)  # afterwards: where warnings are errors, each one is raised
