@@ -8,7 +8,7 @@ from lowering.ir import OPS, Axes, Axis, Map, Stage, Value, without
 from lowering.schedule import Indexing, Place
 from lowering.schedule.bundles import Bundle
 from lowering.schedule.places import needed, unit_axis
-from lowering.sizes import Size, Sizes, ceil_div, is_static
+from lowering.sizes import Size, Sizes, ceil_div, is_static, round_up
 
 MOST_TRANSPOSED = 1 << 14  # elements per row
 MOST_RANKS_IN_REGISTERS = 16
@@ -33,6 +33,13 @@ class Costs:
 
     def estimate(self, size: Size) -> int:
         return self._sizes.hint(size)
+
+    def even_tile(self, axis: Axis, most: int, step: int) -> int:
+        """A tile of up to about `most`, in multiples of `step`, that cuts the axis evenly."""
+        size = self.estimate(axis.size)
+        if not is_static(axis.size):  # with room to grow, but not so much as to spread small rows
+            return min(most - most % step, round_up(2 * size, step))
+        return min(round_up(ceil_div(size, ceil_div(size, most)), step), size)
 
     def volume(self, axes: Iterable[Axis], tile: Indexing | None = None) -> int:
         if not tile:

@@ -6,7 +6,7 @@ from lowering.ir import Axis, Carry, Kernel, Load, Stage, walk, without
 from lowering.schedule import Indexing
 from lowering.schedule.bundles import Bundle
 from lowering.schedule.places import memory_places, needed, unit_axis
-from lowering.sizes import ceil_div, is_static, product, round_up
+from lowering.sizes import product
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.machine import Machine
 
@@ -34,10 +34,10 @@ def row_tiles(
     rows = sorted(kernel.rows, key=lambda axis: not (axis.is_part or axis in shared))
     tiles = dict.fromkeys(rows, 1)
     free = sorted((a for a in reversed(rows) if not a.is_part), key=lambda axis: axis not in wanted)
-    tiles |= {axis: _even(axis, wanted.get(axis, 1), costs.lanes) for axis in free}
+    tiles |= {axis: _even(axis, wanted.get(axis, 1), costs) for axis in free}
     for axis in free:
         room = TASK_ELEMENTS // (per_row * math.prod(tiles.values()))
-        tiles[axis] = _even(axis, tiles[axis] * max(room, 1), costs.lanes)
+        tiles[axis] = _even(axis, tiles[axis] * max(room, 1), costs)
     return tiles
 
 
@@ -48,7 +48,7 @@ def piece_tiles(folds: list[Carry], rows: dict[Axis, int], costs: Costs) -> dict
         kept = math.prod(rows.get(axis) or costs.estimate(axis.size) for axis in fold.axes)
         room = max(TASK_ELEMENTS // kept, SQUARE)
         for axis in sorted(fold.over, key=lambda axis: -axis.serial):
-            tiles.setdefault(axis, _even(axis, room, costs.lanes))
+            tiles.setdefault(axis, _even(axis, room, costs))
             room = max(room // tiles[axis], 1)
     return tiles
 
@@ -84,9 +84,6 @@ def _wanted(
     return wanted
 
 
-def _even(axis: Axis, most: int, lanes: int) -> int:
-    """A tile of about `most` that cuts the axis evenly, into whole vectors if it has any."""
-    step = lanes if most >= lanes else 1
-    if not is_static(axis.size):
-        return most - most % step
-    return min(round_up(ceil_div(axis.size, ceil_div(axis.size, most)), step), axis.size)
+def _even(axis: Axis, most: int, costs: Costs) -> int:
+    """In whole vectors, if there is room for one."""
+    return costs.even_tile(axis, most, costs.lanes if most >= costs.lanes else 1)

@@ -31,6 +31,7 @@ class ProductPlan:
     tile_depth: int | None = None
     keeps_panel: bool = True  # whole in depth, for the next tile
     form: Form = Form.PLAIN
+    is_narrow: bool = False  # the scalars lie along few rows, so the depth takes short steps too
 
     @property
     def stored_type(self) -> torch.dtype:
@@ -43,7 +44,8 @@ class ProductPlan:
         return ending_with(dot.axes, *(last[::-1] if self.form is Form.ALONG_DEPTH else last))
 
     def reads_scalars_in_place(self, dot: Dot) -> bool:
-        return self.scalars.dtype == self.stored_type and lies_along(self.scalars, dot, dot.over[0])
+        is_near = self.is_narrow or lies_along(self.scalars, dot, dot.over[0])
+        return is_near and self.scalars.dtype == self.stored_type
 
     def matrix_unit(self, dot: Dot, lanes: int) -> MatrixUnit:
         """What the registers hold of the sums, and one step of the depth."""

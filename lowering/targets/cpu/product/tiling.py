@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lowering.ir import Axis, Dot, Kernel, volume, without
-from lowering.sizes import Sizes, ceil_div, exact_quotient, is_static, round_up
+from lowering.sizes import Sizes, ceil_div, exact_quotient, round_up
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, unit_axes
@@ -41,7 +41,7 @@ class Tiler:
 
     def tiled(self, plan: ProductPlan) -> ProductPlan:
         plan = replace(plan, form=self._form(plan))
-        plan = replace(plan, block=self._block(plan))
+        plan = replace(plan, block=self._block(plan), is_narrow=self._is_narrow(plan))
         narrowest = min(self._strip(plan), self.costs.volume([plan.columns]))
         fits = self.depth * narrowest <= 4 * self.cache
         plan = replace(plan, keeps_panel=fits and plan.form is not Form.FEW_ROWS)
@@ -92,6 +92,11 @@ class Tiler:
         is_paired = self.machine.multiplies_pairs and dot.left.dtype == torch.bfloat16
         return Form.PAIRED if is_paired and is_even else Form.PLAIN
 
+    def _is_narrow(self, plan: ProductPlan) -> bool:
+        if plan.form is not Form.PLAIN or not lies_along(plan.scalars, self.dot, plan.rows):
+            return False
+        return abs(self.sizes.hint(plan.scalars.indices[0].stride(self.dot.over[0]))) <= FEW_ROWS
+
     def _block(self, plan: ProductPlan) -> tuple[int, int]:
         lanes = self.costs.lanes
         if plan.form is Form.ALONG_DEPTH:
@@ -139,10 +144,6 @@ class Tiler:
         return round_up(ceil_div(self.depth, ceil_div(self.depth, most)), SHALLOW)
 
     def _even(self, plan: ProductPlan, axis: Axis, most: int, step: int) -> int | None:
-        """A tile of up to about `most`, in multiples of `step`, that cuts the axis evenly."""
         if plan.is_resident and axis not in self.kernel.rows:
             return None
-        most = max(most // step, 1) * step
-        if not is_static(axis.size):
-            return most
-        return min(round_up(ceil_div(axis.size, ceil_div(axis.size, most)), step), axis.size)
+        return self.costs.even_tile(axis, max(most // step, 1) * step, step)
