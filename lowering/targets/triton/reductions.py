@@ -72,7 +72,8 @@ def _tile_one_row(blocks: Blocks, columns: Axes, scale: float) -> int:
         own = (axis for axis in columns if axis in topk.over)
         blocks.grow(own, LONGEST_RESIDENT_ROW if fits else int(4096 * scale))
     sorting = max(slots(topk, blocks) for topk in chosen) // (2 * WARP)  # one warp gathers slowly
-    warps = min(16, max(sorting, _warps(blocks, per_thread=max(1, int(16 * scale)), most=16)))
+    # Sixteen warps would leave a thread too few registers for the longest rows.
+    warps = min(8, max(sorting, _warps(blocks, per_thread=max(1, int(16 * scale)), most=8)))
     for axis in without(columns, (axis for topk in chosen for axis in topk.over)):
         blocks.grow([axis], min(LONGEST_REVISITED_ROW, max(8 * blocks.largest(axis), 512 * warps)))
     return max(warps, _warps(blocks, per_thread=64, most=16))
