@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from accel_backend.options import Options
 from accel_backend.planning.planner import captured, make_plan
 from accel_backend.runtime import Runtimes
-from lowering.loops import Loop, Multiply, Read, Update, Write, build_loops, statements
+from lowering.loops import Fetch, Loop, Multiply, Update, Write, build_loops, statements
 from lowering.loops.nodes import Compound
 from lowering.schedule import Array, Grid
 from lowering.sizes import BAND, Sizes, symbol
@@ -56,8 +56,8 @@ def elements(body, sizes):
             total += math.prod(sizes.value(x.valid) for x in each.state.piece.values())
         elif isinstance(each, Update | Multiply):
             total += math.prod(sizes.value(x.size) for x in each.state.piece.values())
-        elif isinstance(each, Read | Write):
-            var = each.result if isinstance(each, Read) else each.source
+        elif isinstance(each, Fetch | Write):
+            var = each.result if isinstance(each, Fetch) else each.source
             total += math.prod(sizes.value(x.size) for x in var.sequences.values())
     return total
 

@@ -5,6 +5,7 @@ from lowering.loops.nodes import (
     Address,
     Compute,
     Count,
+    Fetch,
     Finish,
     Loop,
     LoopKernel,
@@ -13,7 +14,6 @@ from lowering.loops.nodes import (
     Multiply,
     Note,
     Pick,
-    Read,
     Recall,
     Resume,
     RunLoop,
@@ -35,8 +35,8 @@ from lowering.loops.nodes import (
 from lowering.loops.visitor import Visitor
 
 __all__ = [
-    "Address", "Compute", "Count", "Finish", "Loop", "LoopKernel", "Mask", "Move", "Multiply",
-    "Note", "Pick", "Read", "Recall", "Resume", "RunLoop", "Section", "Slots", "Span", "Spread",
+    "Address", "Compute", "Count", "Fetch", "Finish", "Loop", "LoopKernel", "Mask", "Move", "Multiply",
+    "Note", "Pick", "Recall", "Resume", "RunLoop", "Section", "Slots", "Span", "Spread",
     "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var", "Visitor", "Window",
     "Write", "build_loops", "statements",
 ]  # fmt: skip

@@ -29,6 +29,7 @@ from lowering.loops.nodes import (
     Address,
     Compute,
     Count,
+    Fetch,
     Finish,
     Loop,
     LoopKernel,
@@ -36,7 +37,6 @@ from lowering.loops.nodes import (
     Move,
     Multiply,
     Pick,
-    Read,
     Recall,
     Resume,
     RunLoop,
@@ -133,9 +133,9 @@ class _Run(Visitor, AxisTensors):
     def count(self, count: Count) -> None:
         self.vars[count.result] = self._numbers(count.address)
 
-    def read(self, read: Read) -> None:
-        self.vars[read.result] = self._load(read.window, 0 if read.zeroed else JUNK).to(
-            read.result.dtype
+    def fetch(self, fetch: Fetch) -> None:
+        self.vars[fetch.result] = self._load(fetch.window, 0 if fetch.zeroed else JUNK).to(
+            fetch.result.dtype
         )
 
     def pick(self, pick: Pick) -> None:

@@ -139,7 +139,7 @@ class Count(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Read(Statement):
+class Fetch(Statement):
     """Positions that do not exist hold anything, or 0 if they are `zeroed`."""
 
     result: Var

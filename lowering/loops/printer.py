@@ -9,6 +9,7 @@ from lowering.loops.nodes import (
     Compound,
     Compute,
     Count,
+    Fetch,
     Finish,
     Loop,
     LoopKernel,
@@ -17,7 +18,6 @@ from lowering.loops.nodes import (
     Multiply,
     Note,
     Pick,
-    Read,
     Recall,
     Resume,
     RunLoop,
@@ -99,9 +99,9 @@ class _Printer(Visitor):
     def count(self, count: Count) -> None:
         self._assign([count.result], self._address(count.address))
 
-    def read(self, read: Read) -> None:
-        zeroed = " else 0" if read.zeroed and read.window.mask else ""
-        self._assign([read.result], self._operand(read.window) + zeroed)
+    def fetch(self, fetch: Fetch) -> None:
+        zeroed = " else 0" if fetch.zeroed and fetch.window.mask else ""
+        self._assign([fetch.result], self._operand(fetch.window) + zeroed)
 
     def pick(self, pick: Pick) -> None:
         self._assign([pick.result], f"{self._operand(pick.source)}[{self._address(pick.address)}]")

@@ -21,9 +21,9 @@ from lowering.loops.nodes import (
     Address,
     Compute,
     Count,
+    Fetch,
     Mask,
     Pick,
-    Read,
     Span,
     Spread,
     Statement,
@@ -101,7 +101,7 @@ class Values:
     def _statement(self, result: Var) -> Statement:
         value = result.value
         if place := self._place_of(value):
-            return Read(result, self.window(place), self.is_zeroed(value))
+            return Fetch(result, self.window(place), self.is_zeroed(value))
         match value:
             case Broadcast(source, along):
                 return Spread(result, self[source], along)

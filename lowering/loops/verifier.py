@@ -9,13 +9,13 @@ from lowering.loops.nodes import (
     Compound,
     Compute,
     Count,
+    Fetch,
     Finish,
     Loop,
     LoopKernel,
     Move,
     Multiply,
     Pick,
-    Read,
     Recall,
     Resume,
     RunLoop,
@@ -67,7 +67,7 @@ def _faults(body: Iterable[Statement], scope: _Scope) -> Iterator[str]:
             scope.visible.add(statement)
         elif isinstance(statement, Finish):
             scope.visible.update(statement.results)
-        elif isinstance(statement, Compute | Spread | Count | Read | Pick | Recall):
+        elif isinstance(statement, Compute | Spread | Count | Fetch | Pick | Recall):
             scope.visible.add(statement.result)
 
 

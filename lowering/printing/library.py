@@ -28,7 +28,7 @@ def _read(package: str) -> dict[str, tuple[str, set[str]]]:
         for node in ast.parse("".join(lines)).body:
             match node:
                 case ast.FunctionDef(name=name, decorator_list=decorators):
-                    first, gap = min(each.lineno for each in (node, *decorators)), "\n\n"
+                    first, gap = (decorators[0] if decorators else node).lineno, "\n\n"
                 case ast.Assign(targets=[ast.Name(id=name)]):
                     first, gap = node.lineno, ""
                 case _:

@@ -61,7 +61,7 @@ def needed(roots: Iterable[Value], places: Mapping[Value, Place]) -> list[Value]
     return [value for value in found if not isinstance(value, Broadcast)]
 
 
-class Scratch:
+class ScratchLayout:
     """Lays out arrays, each of which has a vector of room past its end."""
 
     def __init__(self, lanes: int) -> None:

@@ -11,7 +11,7 @@ from accel_backend.options import Options
 from accel_backend.runtime import Runtimes
 from accel_backend.runtime.cpu import processor
 from lowering.ir.interpreter import interpret
-from lowering.loops import Loop, Read, Spread, build_loops, builder
+from lowering.loops import Fetch, Loop, Spread, build_loops, builder
 from lowering.loops.interpreter import interpret_loops
 from lowering.loops.printer import format_loops
 from lowering.loops.verifier import InvalidLoops, verify_loops
@@ -183,7 +183,9 @@ def rebuilt(body, change):
         ("outside a loop", lambda x: x.body if isinstance(x, Loop) else [x]),
         (
             "may not exist",
-            lambda x: [replace(x, window=replace(x.window, mask=())) if isinstance(x, Read) else x],
+            lambda x: [
+                replace(x, window=replace(x.window, mask=())) if isinstance(x, Fetch) else x
+            ],
         ),
     ],
 )

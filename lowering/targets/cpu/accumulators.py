@@ -188,7 +188,7 @@ class Network(Search):
         self.code(f"{self.order}_write_ranks({arguments});")
 
 
-class Pool(Search):
+class PoolSearch(Search):
     is_small = False
 
     @property
@@ -237,7 +237,7 @@ class RowSearch(Search):
 _SEARCHES: dict[Method, Callable[[State, ExpressionPrinter, Costs], Search]] = {
     Method.BEST: Best,
     Method.NETWORK: Network,
-    Method.POOL: Pool,
+    Method.POOL: PoolSearch,
     Method.ROW: RowSearch,
 }
 

@@ -11,9 +11,9 @@ from lowering.loops import (
     Address,
     Compute,
     Count,
+    Fetch,
     LoopKernel,
     Mask,
-    Read,
     Span,
     Spread,
     Var,
@@ -65,8 +65,8 @@ class ExpressionPrinter(Visitor):
     def count(self, count: Count) -> None:
         self.assign(count.result, self.numbers(count.address, self.held_as(count.result.value)))
 
-    def read(self, read: Read) -> None:
-        window, place = read.window, read.window.place
+    def fetch(self, fetch: Fetch) -> None:
+        window, place = fetch.window, fetch.window.place
         name, pointer = element_name(place.dtype), self.pointer(window)
         stride, count = window.address.stride(self.lane), self.lanes_in_use(window.mask)
         if offsets := self._offsets(window.address):
@@ -77,8 +77,8 @@ class ExpressionPrinter(Visitor):
             text = f"load_{name}({pointer}, {'LANES' if place.padded is self.lane else count})"
         else:
             text = f"load_strided_{name}({pointer}, {c_size(stride)}, {count})"
-        held = self.held_as(read.result.value)
-        self.assign(read.result, _converted(text, lane_type(place.dtype), held))
+        held = self.held_as(fetch.result.value)
+        self.assign(fetch.result, _converted(text, lane_type(place.dtype), held))
         if place.ahead:
             self.code(f"__builtin_prefetch({pointer} + {c_size(place.ahead)});")
 

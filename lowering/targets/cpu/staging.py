@@ -13,7 +13,7 @@ from lowering.ir import Axes, Axis, Gather, Kernel, Load, Value, walk, without
 from lowering.passes.broadcast import unbroadcast
 from lowering.schedule import Constraint, Indexing, Place, Sweep, Vector
 from lowering.schedule.bundles import Bundle, ending_with
-from lowering.schedule.places import Scratch, gathered, memory_places, needed, unit_axis
+from lowering.schedule.places import ScratchLayout, gathered, memory_places, needed, unit_axis
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.prefetching import lookahead
 from lowering.targets.cpu.text import Narrowing, lane_type
@@ -37,7 +37,7 @@ class Staging:
         self.held_as = held_as
         self.tile = tile
         self.places = memory_places(kernel)
-        self._scratch = Scratch(costs.lanes)
+        self._scratch = ScratchLayout(costs.lanes)
         self._fetched: set[Value] = set()
         self._turned: dict[tuple[Place, Axis], CpuSweep] = {}
 

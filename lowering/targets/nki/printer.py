@@ -6,12 +6,12 @@ import torch
 
 from lowering.ir import Buffer, Dot, Stage
 from lowering.loops import (
+    Fetch,
     Finish,
     Loop,
     LoopKernel,
     Multiply,
     Note,
-    Read,
     Recall,
     Section,
     Start,
@@ -113,12 +113,12 @@ class Printer(ElementwisePrinter):
         with code.framed(layout=code.frame.layout.of_operands(dot), partitions=partitions):
             self.visit(section.body)
 
-    def read(self, read: Read) -> None:
-        code, memory, result = self.code, read.window.place.memory, read.result
+    def fetch(self, fetch: Fetch) -> None:
+        code, memory, result = self.code, fetch.window.place.memory, fetch.result
         if isinstance(memory, Buffer):
-            self.tiles[result] = transfers.load(code, read, self._names[memory], self.tiles)
+            self.tiles[result] = transfers.load(code, fetch, self._names[memory], self.tiles)
         else:
-            shape = code.shape(result.sequences, tuple(read.window.address.spans))
+            shape = code.shape(result.sequences, tuple(fetch.window.address.spans))
             self.tiles[result] = Tile(self._names[memory], memory.dtype, shape, code.frame)
 
     def write(self, write: Write) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from lowering.ir import Buffer, Load
-from lowering.loops import Address, Read, Var
+from lowering.loops import Address, Fetch, Var
 from lowering.schedule import Level
 from lowering.sizes import Size, as_python, normal, product, symbol
 from lowering.targets.nki.code import Code, Shape, Tile
@@ -14,10 +14,10 @@ from lowering.targets.nki.regular import extent
 from lowering.targets.nki.text import Pattern, call, merged, text
 
 
-def load(code: Code, read: Read, name: str, tiles: Mapping[Var, Tile]) -> Tile:
-    value, address = read.result.value, read.window.address
+def load(code: Code, fetch: Fetch, name: str, tiles: Mapping[Var, Tile]) -> Tile:
+    value, address = fetch.result.value, fetch.window.address
     assert isinstance(value, Load)
-    shape = code.shape(read.result.sequences)
+    shape = code.shape(fetch.result.sequences)
     if address.lookups:
         return _load_indirectly(code, name, value.buffer, address, shape, tiles)
     tile = code.allocate(f"{name}_tile", value.dtype, shape)

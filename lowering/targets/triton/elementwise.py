@@ -7,9 +7,9 @@ from lowering.loops import (
     Address,
     Compute,
     Count,
+    Fetch,
     Mask,
     Pick,
-    Read,
     Span,
     Spread,
     Var,
@@ -50,15 +50,15 @@ class ElementwisePrinter(Visitor):
         offset = self.offset(count.address, self.dims(count.result.sequences))
         self.assign(count.result, f"tl.cast({offset}, tl.int64)")
 
-    def read(self, read: Read) -> None:
-        dims = self.dims(read.result.sequences)
-        mask = self.mask(read.window.mask, dims)
+    def fetch(self, fetch: Fetch) -> None:
+        dims = self.dims(fetch.result.sequences)
+        mask = self.mask(fetch.window.mask, dims)
         arguments = [
-            self._pointers(read.window, dims),
+            self._pointers(fetch.window, dims),
             mask,
-            "other=0" if mask and read.zeroed else "",
+            "other=0" if mask and fetch.zeroed else "",
         ]
-        self.assign(read.result, f"tl.load({', '.join(filter(None, arguments))})")
+        self.assign(fetch.result, f"tl.load({', '.join(filter(None, arguments))})")
 
     def write(self, write: Write) -> None:
         block = self.blocks[write.source]
