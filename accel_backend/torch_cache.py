@@ -107,7 +107,15 @@ class CacheableGraph(OutputCode):
         return self
 
     def prepare_for_serialization(self) -> None:
-        pass
+        """Of the guards that tracing adds, torch's cache replays only those on integers."""
+        context: Any = torch._guards.TracingContext.try_get()
+        if context and not is_compiling_to_save():
+            sizes = context.fake_mode.shape_env
+            guarded = (symbol for guard in sizes.guards for symbol in guard.expr.free_symbols)
+            if not all(symbol.is_integer for symbol in (*guarded, *sizes.replacements)):
+                raise NotCacheable("the graph relies on the value of a Python float")
+            if context.guards_context.aotautograd_guards:
+                raise NotCacheable("the graph relies on how its inputs overlap")
 
     def post_compile(self, *_: Any, **__: Any) -> None:
         pass

@@ -222,6 +222,15 @@ def test_kernels_with_one_source_keep_their_own_shapes(start):
         assert was_planned == is_planned
 
 
+def test_a_float_that_tracing_made_a_constant_is_not_kept(start):
+    def fn(x, floor):
+        return x.clamp(min=floor) * floor
+
+    function, x = torch.compile(fn, backend="accel"), torch.randn(3, 40)
+    for floor in (0.1, 0.2, 0.3):
+        assert function(x, floor).equal(fn(x, floor))
+
+
 def test_inputs_that_share_memory_get_a_graph_of_their_own(start):
     def fn(a, b):
         return a.add_(1) + b
