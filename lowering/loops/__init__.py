@@ -35,8 +35,8 @@ from lowering.loops.nodes import (
 from lowering.loops.visitor import Visitor
 
 __all__ = [
-    "Address", "Compute", "Count", "Fetch", "Finish", "Loop", "LoopKernel", "Mask", "Move", "Multiply",
-    "Note", "Pick", "Recall", "Resume", "RunLoop", "Section", "Slots", "Span", "Spread",
+    "Address", "Compute", "Count", "Fetch", "Finish", "Loop", "LoopKernel", "Mask", "Move",
+    "Multiply", "Note", "Pick", "Recall", "Resume", "RunLoop", "Section", "Slots", "Span", "Spread",
     "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var", "Visitor", "Window",
     "Write", "build_loops", "statements",
 ]  # fmt: skip
