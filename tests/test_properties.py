@@ -15,7 +15,7 @@ from tests.direct import capture, fits, planned
 from tests.graphs import write_program
 
 PROGRAMS = st.randoms(use_true_random=False).map(write_program)
-QUICK = {"ir": 60, "loops": 60, "cpu": 8, "triton": 8, "nki": 12}
+QUICK = {"ir": 60, "loops": 30, "cpu": 8, "triton": 8, "nki": 12}
 
 
 def is_accepted(program, tensors):

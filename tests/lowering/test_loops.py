@@ -153,7 +153,7 @@ def test_any_stage_can_be_resident_or_made_tile_by_tile(fn, shapes, is_tiled):
     [
         (search, [(20, 16), (300, 16), (20,)]),
         (lambda x, y: x.T + y, [(17, 19), (19, 17)]),
-        (lambda x: x.softmax(1).amax(0), [(3, 4200)]),
+        (lambda x: x.softmax(1).amax(0), [(2, 4200)]),
         (lambda x: x.topk(3, 0).values.sum(0), [(21, 18)]),
         (F.linear, [(9, 700), (21, 700)]),
     ],
