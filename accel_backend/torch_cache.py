@@ -57,7 +57,14 @@ def autograd_cache_under(key: str | None) -> Iterator[None]:
 
 
 class _KeyWithoutInductor(autograd_cache.AOTAutogradCacheDetails):
-    """torch's key also describes Inductor, which takes longer to import than Dynamo to trace."""
+    """torch's key also describes Inductor, which takes longer to import than Dynamo to trace.
+
+    Older releases have no method for that part, and so keep it.
+    """
+
+    def __init__(self, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(gm, example_inputs, *args, **kwargs)
+        self.sharing = _sharing([x for x in example_inputs if isinstance(x, torch.Tensor)])
 
     def get_triton_source_codes_from_gm(self, gm: Any) -> list[str]:
         return []  # a graph that launches a user's Triton kernel is never stored
@@ -70,7 +77,6 @@ class _KeyWithoutInductor(autograd_cache.AOTAutogradCacheDetails):
         if not all(isinstance(x, torch.Tensor | torch.SymInt | int | None) for x in example_inputs):
             raise NotCacheable("an input is neither a tensor nor an integer")
         self.gm, self.example_inputs = gm, example_inputs
-        self.sharing = _sharing([x for x in example_inputs if isinstance(x, torch.Tensor)])
         self.surroundings = (
             torch.compiler.config.cache_key_tag,
             str(torch.__version__),

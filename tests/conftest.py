@@ -43,6 +43,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
     os.environ.setdefault("ACCEL_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("graphs"))
 
 
 @pytest.fixture(scope="session", autouse=True)

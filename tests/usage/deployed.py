@@ -85,6 +85,7 @@ def first(folder):
     seen["timed"] = [each.seconds > 0 for each in report.kernels + report.fallbacks]
     (folder / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
     queries, corpus = inputs(5)
+    torch._dynamo.config.enable_aot_compile = True
     torch._dynamo.mark_dynamic(queries, 0)
     compiled().aot_compile(((queries, corpus), {})).save_compiled_function(str(folder / "saved"))
     return seen

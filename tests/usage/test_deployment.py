@@ -13,9 +13,7 @@ import torch
 from tests.usage.processes import PATIENCE
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.compiler, "load_compiled_function"), reason="this torch cannot save functions"
-)
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="it cannot save functions")
 
 
 def run(name, files, caches, has_compiler=True):

@@ -22,9 +22,7 @@ from accel_backend.storage.saved import SavedFunction
 from tests.direct import capture, planned
 from tests.usage.samples.make import SOURCE
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.compiler, "load_compiled_function"), reason="this torch cannot save functions"
-)
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="it cannot save functions")
 SAMPLE = (Path(__file__).parent / "samples/format1.bin").read_bytes()
 SAMPLE_TORCH, SAMPLE_PYTHON = "2.14.1+cu130", "3.11.7"
 
@@ -40,6 +38,7 @@ def kernels_of(call):
     return [event.name for event in profile.events() if event.name.startswith("fused")]
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def to_file(fn, *args, **settings):
     function = torch.compile(fn, backend="accel", fullgraph=True, **settings)
     with tempfile.TemporaryDirectory() as folder:
@@ -75,9 +74,13 @@ def test_the_sample_of_format_1_runs_or_says_why_not(remove_compiler):
     assert kernels_of(lambda: function(x, mask))
 
 
+# Older releases cannot load their own guards on `torch.cond`.
+cond = torch.cond if torch.__version__ >= "2.14" else lambda p, a, b: torch.where(p, a(), b())
+
+
 def training_step(x, weight, steps):
     steps.add_(1)
-    scaled = torch.cond(x.sum() > 0, lambda: x * 2, lambda: x * torch.inf)
+    scaled = cond(x.sum() > 0, lambda: x * 2, lambda: x * torch.inf)
     return (scaled @ weight).amax(-1), x[:, 1:]
 
 
