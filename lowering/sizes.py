@@ -74,6 +74,10 @@ def round_up(size: Size, multiple: int) -> Size:
     return ceil_div(size, multiple) * multiple
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (max(least, 1) - 1).bit_length()
+
+
 def least(first: Size, second: Size) -> Size:
     return normal(Least(first, second))
 

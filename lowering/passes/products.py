@@ -20,12 +20,16 @@ def settle_products(kernel: Kernel, sizes: Sizes, may_group: bool) -> Kernel:
             return dot
         if may_group and (grouped := _grouped(dot, sizes)):
             return grouped
-        factors = (x if x.dtype == dot.dtype else Cast(x, dot.dtype) for x in dot.factors)
-        return Reduce(dot.over, Map("mul", tuple(factors)), SUM)
+        return as_sum(dot)
 
     if not kernel.dots:
         return kernel
     return replace(kernel, stores=tuple(map(Rewriter(change=change), kernel.stores)))
+
+
+def as_sum(dot: Dot) -> Reduce:
+    factors = (x if x.dtype == dot.dtype else Cast(x, dot.dtype) for x in dot.factors)
+    return Reduce(dot.over, Map("mul", tuple(factors)), SUM)
 
 
 def _grouped(dot: Dot, sizes: Sizes) -> Dot | None:

@@ -35,8 +35,9 @@ from lowering.ir import (
 from lowering.ir.folds import SOFTMAX, Term, values_of
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
+from lowering.schedule.candidates import at_positions, in_order_of_row, unflattened, with_size
 from lowering.schedule.split import store_densely
-from lowering.sizes import Size, Sizes, ceil_div, contiguous_strides, exact_quotient, least
+from lowering.sizes import Sizes, ceil_div, exact_quotient, least
 
 SHORTEST_GROUP, LONGEST_GROUP = 32, 1024
 READ_AGAIN = 32  # one part in so many of a row, where the shortest group allows
@@ -140,50 +141,21 @@ def _select(softmax: _Softmax, width: int, summary: Kernel) -> tuple[Value, Valu
     bound = Map("maximum", (score_of(highest), score_of(lowest)))
     ranked = Axis(topk.k, "ranked")
     best = TopK((*outer, groups), bound, ranked, True, True)
-    # Candidates must stand in the order of the row, for ties to go to the lowest position.
     chosen, within = Axis(topk.k, "chosen"), Axis(width, "within")
-    in_order = TopK((ranked,), Cast(Positions(best), torch.int32), chosen, False, False)
+    in_order = in_order_of_row(best, chosen)
     group = Cast(in_order, torch.int64)
 
     def locate(group: Value, offset: Value) -> tuple[Value, Value]:
-        start = _arithmetic("mul", _arithmetic("mod", group, groups.size), width)
-        return _arithmetic("floordiv", group, groups.size), Map("add", (start, offset))
+        start = with_size("mul", with_size("mod", group, groups.size), width)
+        return with_size("floordiv", group, groups.size), Map("add", (start, offset))
 
     row, column = locate(group, Iota(Index.of(within)))
-    at = {softmax.column: Index.of(_arithmetic("minimum", column, length - 1))}
-    for axis, step in zip(outer, contiguous_strides(a.size for a in outer), strict=True):
-        at[axis] = Index.of(_arithmetic("mod", _arithmetic("floordiv", row, step), axis.size))
-    scores = _at(topk.value, at, statistics)
-    padded = Map("where", (_arithmetic("lt", column, length), scores, Const(-math.inf, topk.dtype)))
+    at = {softmax.column: Index.of(with_size("minimum", column, length - 1))}
+    at |= unflattened(row, outer)
+    scores = at_positions(topk.value, at, statistics)
+    padded = Map("where", (with_size("lt", column, length), scores, Const(-math.inf, topk.dtype)))
     final = replace(topk, over=(chosen, within), value=padded)
-    number, offset = (_arithmetic(op, Positions(final), width) for op in ("floordiv", "mod"))
+    number, offset = (with_size(op, Positions(final), width) for op in ("floordiv", "mod"))
     row, column = locate(Cast(Gather(in_order, (chosen,), Index.of(number)), torch.int64), offset)
-    position = Map("add", (_arithmetic("mul", row, length), column)) if outer else column
+    position = Map("add", (with_size("mul", row, length), column)) if outer else column
     return final, position
-
-
-def _at(value: Value, at: dict[Axis, Index], statistics: dict[Value, Value]) -> Value:
-    """The value at positions that are data."""
-
-    def change(old: Value, new: Value) -> Value:
-        if old in statistics:
-            over = tuple(axis for axis in old.axes if axis in at)
-            index = Index.offset(
-                map(at.__getitem__, over), contiguous_strides(a.size for a in over)
-            )
-            return Gather(statistics[old], over, index) if over else statistics[old]
-        if isinstance(new, Iota):
-            total: Value = Iota(Index(new.index.strides, new.index.constant))
-            for lookup, stride in new.index.lookups.items():
-                total = Map("add", (total, _arithmetic("mul", lookup, stride)))
-            return total
-        return new
-
-    return Rewriter(at, change)(value)
-
-
-def _arithmetic(op: str, value: Value, size: Size) -> Value:
-    if size == 1 and op in ("mul", "floordiv"):
-        return value
-    number = Const(size, torch.int64) if isinstance(size, int) else Iota(Index(constant=size))
-    return Map(op, (value, number))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lowering.targets.triton import sieve
+from lowering.schedule import sieve
 from tests.harness import check, explain
 from tests.interpreted import InterpretedTarget
 from tests.triton.regimes import INF, NAN, hard_rows, search, searched, top, whole

@@ -7,13 +7,9 @@ from collections.abc import Iterable
 from lowering.ir import Axes, Axis, Gather, Kernel, Load, Store, ordered, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule import Constraint, Grid, Placement, Tiling, Whole
-from lowering.sizes import Sizes
+from lowering.sizes import Sizes, power_of_two
 
 LARGEST_BLOCK = 1 << 15
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (max(least, 1) - 1).bit_length()
 
 
 class Blocks(dict[Axis, int]):

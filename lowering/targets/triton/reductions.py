@@ -1,7 +1,8 @@
 """Blocks for kernels without a product."""
 
 from lowering.ir import Axes, Load, Store, without
-from lowering.targets.triton.blocks import Blocks, power_of_two
+from lowering.sizes import power_of_two
+from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.methods import (
     LONGEST_RESIDENT_ROW,
     finds_kth_first,

@@ -7,12 +7,12 @@ from lowering.ir import Axis, Index, InRange, Kernel, TopK, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.schedule.screening import screen
+from lowering.schedule.sieve import sieve
 from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Size, Sizes
 from lowering.targets.triton import methods, products, reductions
 from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
 from lowering.targets.triton.schedule import Gpu, TritonSchedule
-from lowering.targets.triton.sieve import sieve
 
 LARGEST_K = 8192
 MOST_PARTS = 1024

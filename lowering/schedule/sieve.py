@@ -1,4 +1,4 @@
-"""A topk of long rows that costs each element a maximum, instead of a share of a sort.
+"""A topk of long rows that costs each element a maximum, instead of a share of a sort: for GPUs.
 
 The first kernel keeps the best value of each group of adjacent elements. The k best elements lie in
 the k best groups, so the second kernel computes only those again, and selects among them. Ties and
@@ -13,7 +13,6 @@ import torch
 from lowering.ir import (
     MAX,
     MIN,
-    SUM,
     Axis,
     Cast,
     Const,
@@ -36,9 +35,10 @@ from lowering.ir import (
 from lowering.ir.dtypes import extremes
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
+from lowering.passes.products import as_sum
+from lowering.schedule.candidates import at_positions, in_order_of_row, unflattened, with_size
 from lowering.schedule.split import store_densely
-from lowering.sizes import Size, Sizes, ceil_div, contiguous_strides, exact_quotient
-from lowering.targets.triton.blocks import power_of_two
+from lowering.sizes import Size, Sizes, ceil_div, exact_quotient, power_of_two
 
 SHORTEST_GROUP = 8  # a sector of float32
 SHORTEST_ROW, SHORTEST_ROW_OF_PRODUCT = 8193, 1024  # below these, a second launch is not repaid
@@ -124,13 +124,13 @@ class _Groups:
         return exact_quotient(self.length, self.width) is not None
 
     def start(self, group: Value) -> Value:
-        start = _with("mul", group, self.width)
-        return start if self.is_even else _with("minimum", start, self.length - self.width)
+        start = with_size("mul", group, self.width)
+        return start if self.is_even else with_size("minimum", start, self.length - self.width)
 
     def padded(self, scores: Value, group: Value, within: Axis) -> Value:
         if self.is_even:
             return scores
-        shared = Map("sub", (_with("mul", group, self.width), self.start(group)))
+        shared = Map("sub", (with_size("mul", group, self.width), self.start(group)))
         is_own = Map("ge", tuple(Cast(x, torch.int32) for x in (Iota(Index.of(within)), shared)))
         last = (
             math.nan if _puts_nan_last(self.topk) else extremes(scores.dtype)[not self.topk.largest]
@@ -143,7 +143,9 @@ def _summarise(groups: _Groups, kernel: Kernel) -> Kernel:
     number, within = Axis(groups.count, "groups"), Axis(groups.width, "within")
     group = Iota(Index.of(number))
     start = Index({number: groups.width}) if groups.is_even else Index.of(groups.start(group))
-    scores = groups.padded(_at(topk.value, {column: start + Index.of(within)}), group, within)
+    scores = groups.padded(
+        at_positions(topk.value, {column: start + Index.of(within)}), group, within
+    )
     layout = (*without(topk.value.axes, topk.over), *outer, number)
     return Kernel(
         (store_densely(_best(scores, within, topk), layout),), ordered(layout), kernel.origins
@@ -167,61 +169,33 @@ def _select(groups: _Groups, summary: Kernel) -> tuple[Value, Value]:
     number, ranked = Axis(groups.count, "groups"), Axis(topk.k, "ranked")
     place = Index.flat((*without(topk.value.axes, topk.over), *outer, number))
     best = replace(topk, over=(*outer, number), value=Load(summary.outputs[0], place), rank=ranked)
-    # Candidates must stand in the order of the row, for ties to go to the lowest position.
     chosen, within = Axis(topk.k, "chosen"), Axis(groups.width, "within")
-    in_order = TopK((ranked,), Cast(Positions(best), torch.int32), chosen, False, False)
+    in_order = in_order_of_row(best, chosen)
 
     def locate(found: Value) -> tuple[Value, Value]:
         """The place along the outer axes, and the group there."""
         found = Cast(found, torch.int64)
-        inner = _with("mod", found, groups.count) if outer else found
-        return _with("floordiv", found, groups.count), inner
+        inner = with_size("mod", found, groups.count) if outer else found
+        return with_size("floordiv", found, groups.count), inner
 
     row, group = locate(in_order)
     at = {column: Index.of(groups.start(group)) + Index.of(within)}
-    for axis, step in zip(outer, contiguous_strides(a.size for a in outer), strict=True):
-        at[axis] = Index.of(_with("mod", _with("floordiv", row, step), axis.size))
-    scores = groups.padded(_as_sums(_at(topk.value, at)), group, within)
+    at |= unflattened(row, tuple(outer))
+    scores = groups.padded(_as_sums(at_positions(topk.value, at)), group, within)
     final = replace(topk, over=(chosen, within), value=scores)
 
-    slot, offset = (_with(op, Positions(final), groups.width) for op in ("floordiv", "mod"))
+    slot, offset = (with_size(op, Positions(final), groups.width) for op in ("floordiv", "mod"))
     row, group = locate(Gather(in_order, (chosen,), Index.of(slot)))
     position = Map("add", (groups.start(group), offset))
-    return final, Map("add", (_with("mul", row, groups.length), position)) if outer else position
+    return final, Map(
+        "add", (with_size("mul", row, groups.length), position)
+    ) if outer else position
 
 
 def _as_sums(scores: Value) -> Value:
     """Each row has candidates of its own, so a product has no matrix left to tile."""
-
-    def change(_: Value, dot: Value) -> Value:
-        if not isinstance(dot, Dot):
-            return dot
-        factors = (x if x.dtype == dot.dtype else Cast(x, dot.dtype) for x in dot.factors)
-        return Reduce(dot.over, Map("mul", tuple(factors)), SUM)
-
-    return Rewriter(change=change)(scores)
-
-
-def _at(value: Value, positions: dict[Axis, Index]) -> Value:
-    """The value at positions that may be data, which an `Iota` cannot hold."""
-
-    def change(_: Value, iota: Value) -> Value:
-        if not isinstance(iota, Iota):
-            return iota
-        total: Value = Iota(Index(iota.index.strides, iota.index.constant))
-        for lookup, stride in iota.index.lookups.items():
-            total = Map("add", (total, _with("mul", lookup, stride)))
-        return total
-
-    return Rewriter(positions, change)(value)
+    return Rewriter(change=lambda _, x: as_sum(x) if isinstance(x, Dot) else x)(scores)
 
 
 def _puts_nan_last(topk: TopK) -> bool:
     return topk.dtype.is_floating_point and not topk.nan_first
-
-
-def _with(op: str, value: Value, size: Size) -> Value:
-    if size == 1 and op in ("mul", "floordiv"):
-        return value
-    number = Const(size, torch.int64) if isinstance(size, int) else Iota(Index(constant=size))
-    return Map(op, (value, number))
