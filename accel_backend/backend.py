@@ -14,8 +14,12 @@ from accel_backend.planning.fx import TracedRange, traced_sizes
 from accel_backend.planning.planner import captured
 from accel_backend.storage.saved import SavedFunction
 from accel_backend.storage.trace_key import trace_key
-from accel_backend.torch_cache import autograd_cache_under, caches_are_on, is_compiling_to_save
-from accel_backend.torch_compat import through_aot_autograd
+from accel_backend.torch_compat.caches import (
+    autograd_cache_under,
+    caches_are_on,
+    is_compiling_to_save,
+)
+from accel_backend.torch_compat.tracing import through_aot_autograd
 
 
 def compile_graph(

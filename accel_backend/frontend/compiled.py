@@ -15,8 +15,8 @@ from accel_backend.options import Options
 from accel_backend.planning.graph import Graph
 from accel_backend.planning.plan import Check, Launch, Plan
 from accel_backend.storage import codec
-from accel_backend.torch_cache import CacheableGraph, NotCacheable
 from accel_backend.torch_compat import has_no_memory, is_profiling
+from accel_backend.torch_compat.caches import CacheableGraph, NotCacheable
 
 MOST_REMEMBERED_SIZES = 4096
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_backend.torch_compat import aten, torch_decompositions
+from accel_backend.torch_compat import aten
+from accel_backend.torch_compat.tracing import torch_decompositions
 
 # Only backward operators: a forward one keeps its own node, so that eager can still run it whole.
 _BACKWARD = (

@@ -21,7 +21,7 @@ from accel_backend.storage.codec import Unstorable
 from accel_backend.storage.packages import Package
 from accel_backend.storage.plan_cache import Entry, PlanCache
 from accel_backend.tools.report import Report
-from accel_backend.torch_cache import caches_are_on
+from accel_backend.torch_compat.caches import caches_are_on
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ import torch
 
 from accel_backend.frontend.decompositions import decompositions
 from accel_backend.frontend.mixed_norms import MIXED_NORMS
-from accel_backend.torch_compat import functional_overloads, untraced, without_mutation
+from accel_backend.torch_compat import functional_overloads, untraced
+from accel_backend.torch_compat.tracing import without_mutation
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ from accel_backend.runtime import Runtimes, cache
 from accel_backend.storage import codec
 from accel_backend.storage.fingerprints import fingerprint, own_source
 from accel_backend.storage.packages import Package
-from accel_backend.torch_cache import carried_artifacts, carry_artifact
+from accel_backend.torch_compat.caches import carried_artifacts, carry_artifact
 
 log = logging.getLogger(__name__)
 

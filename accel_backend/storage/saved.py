@@ -21,7 +21,7 @@ from accel_backend.storage import codec
 from accel_backend.storage.codec import Unreadable, Unstorable
 from accel_backend.storage.coverage import plan_ahead
 from accel_backend.storage.packages import Package
-from accel_backend.torch_cache import (
+from accel_backend.torch_compat.caches import (
     SerializableCallable,
     autograd_state,
     check_global_guard,

@@ -22,7 +22,7 @@ from accel_backend.runtime.checks import NotAsTraced
 from accel_backend.runtime.host import Function, Host
 from accel_backend.tools.report import GraphBreak, Observations, Report
 from accel_backend.tools.timing import Stopwatch
-from accel_backend.torch_compat import (
+from accel_backend.torch_compat.tracing import (
     GraphFunction,
     compiled_apart,
     graph_breaks,

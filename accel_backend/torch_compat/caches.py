@@ -1,4 +1,4 @@
-"""The private APIs of torch's caches and saved functions. `torch_compat.py` has all the others."""
+"""AOTAutograd's cache, cache artifacts and saved functions."""
 
 import contextlib
 import hashlib
