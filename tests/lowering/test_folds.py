@@ -83,6 +83,15 @@ def test_an_online_softmax_with_infinities(target, online):
     check(lambda x: (x.logsumexp(1), x.log_softmax(1)[:, -9:] + 0), (masked_rows(),), target=target)
 
 
+@pytest.mark.quick_on("cpu")
+def test_online_folds_one_after_another(target, online):
+    def fn(x):
+        twice = F.layer_norm(F.layer_norm(x, x.shape[1:]).tanh(), x.shape[1:])
+        return twice.softmax(1).amax(1)
+
+    check(fn, (torch.randn(4, 9001),), target=target)
+
+
 def test_a_deep_product_streams_into_logsumexp():
     inputs = torch.randn(64, 200) / 9, torch.randn(9001, 200)
     trace = check(lambda x, w: (x @ w.T).logsumexp(1), inputs, target="cpu")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
@@ -43,7 +44,7 @@ class Arranger:
         self._plan = plan
         self._task = task
         self._costs = task.costs
-        self._unread = [root for bundle in all_bundles(placement) for root in bundle.roots]
+        self._waiting = {bundle.members: bundle.roots for bundle in all_bundles(placement)}
 
     def passes(self) -> list[Pass]:
         """The bundles that are fed tile by tile share a pass. Any other takes the task whole."""
@@ -59,9 +60,13 @@ class Arranger:
 
     def _streamed(self, phase: Phase, bundles: list[Bundle]) -> Pass:
         copies = self._task.place_gathers([root for each in bundles for root in each.roots])
-        tiles = tuple(each for each in self._tilings if each.axis in phase.axes)
+        # A fold's pieces need not be whole vectors, which the slots along a kept axis are.
+        cut = phase.axes if self._plan else [a for x in bundles for s in x.stages for a in s.over]
+        tiles = tuple(each for each in self._tilings if each.axis in cut)
         tile = self._task.within(tiles)
-        feeds = [self._whole(x, bundles_of(x), tile) for x in dict.fromkeys(phase.upstream())]
+        # Copies of the phases, since another pass may make the same stages in places of its own.
+        upstream = map(replace, dict.fromkeys(phase.upstream()))
+        feeds = [self._whole(each, bundles_of(each), tile) for each in upstream]
         sweeps = [sweep for each in bundles for sweep in self._sweeps(each, tile, self._task)]
         return Pass(_part(phase, bundles), tiles, tuple(sweeps), tuple(feeds), copies)
 
@@ -75,8 +80,7 @@ class Arranger:
 
     def _sweeps(self, bundle: Bundle, tile: Staging, outer: Staging) -> list[CpuSweep]:
         """The results have their places in `outer`, which is `tile` unless that is streamed."""
-        for root in bundle.roots:
-            self._unread.remove(root)
+        self._waiting.pop(bundle.members, None)
         lane, method = self._costs.choose(bundle, tile.places, tile.tile, tile is not outer)
         kept = {
             value: tile.place("kept", tile.held_as(value), ending_with(bundle.axes, lane))
@@ -119,7 +123,9 @@ class Arranger:
             inherits = any(unbroadcast(operand) in costly for operand in value.operands)
             if value not in places and value.axes == bundle.axes and (inherits or is_costly(value)):
                 costly.add(value)
-        reached = walk(self._unread, stop=lambda x: x in costly or isinstance(x, Stage))
+        reached = walk(
+            chain(*self._waiting.values()), stop=lambda x: x in costly or isinstance(x, Stage)
+        )
         return [value for value in reached if value in costly]
 
 
