@@ -229,7 +229,8 @@ def arithmetic(w, x, t):
         "{}.clamp(max={})",
     )
     forms += ("-{}", "{}.abs()", "{}.relu()", "{} // 3", "{} % 4")
-    return w.pick((*forms, w.pick(("{} >> 1", "{} << 2", "{} // 2")))).format(x, other)
+    shifts = () if t.dtype == torch.bool else ("{} >> 1", "{} << 2")  # tracing rejects those
+    return w.pick((*forms, w.pick((*shifts, "{} // 2")))).format(x, other)
 
 
 def comparison(w, x, t):

@@ -145,7 +145,7 @@ _LIBRARY_OPERATORS = {
         ),
         *("_native_multi_head_attention", "_convolution", "_grouped_mm", "_scaled_grouped_mm"),
     )
-}
+} | {"transformers.grouped_mm_fallback"}  # one library product for each group
 
 
 def is_library_operator(op: Any) -> bool:
