@@ -144,6 +144,8 @@ def _with_alternatives(schedule: TritonSchedule, sizes: Sizes, gpu: Gpu) -> Trit
 
 def _is_starved(blocks: Blocks, gpu: Gpu) -> bool:
     """Whether a few programs would work through long rows that, unfused, could each have one."""
+    if reductions.follows_sieve(blocks):
+        return False  # the sieve weighed its candidates against writing the scores
     ranks = [topk.rank for topk in methods.selections(blocks) if topk.rank]
     kept = without(blocks.whole, ranks)
     passes = (without(p.axes, blocks.grid) for p in blocks.phases if set(p.axes) & set(kept))
