@@ -1,12 +1,52 @@
 """What the rewrites share that rank groups of a row, and then compute only the best again."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
-from lowering.ir import Axes, Axis, Cast, Const, Gather, Index, Iota, Map, Positions, TopK, Value
+from lowering.ir import (
+    Axes,
+    Axis,
+    Cast,
+    Const,
+    Gather,
+    Index,
+    Iota,
+    Kernel,
+    Map,
+    Positions,
+    TopK,
+    Value,
+    walk,
+)
 from lowering.ir.rewrite import Rewriter
+from lowering.passes.broadcast import insert_broadcasts
 from lowering.sizes import Size, contiguous_strides
+
+
+def after_topk(kernel: Kernel, topk: TopK) -> list[Value]:
+    """What the stores need, apart from what only feeds the topk."""
+    return list(walk(kernel.stores, stop=lambda value: value is topk))
+
+
+def is_done_with_row(kernel: Kernel, topk: TopK) -> bool:
+    """Whether nothing after the topk needs its row, so that it may see only the candidates."""
+    later = kernel.stages[kernel.stages.index(topk) + 1 :]
+    return not any(set(topk.over) & set(stage.over) for stage in later) and not any(
+        set(topk.over) & set(value.axes)
+        or (isinstance(value, Gather) and isinstance(value.value, Positions))
+        for value in after_topk(kernel, topk)
+    )
+
+
+def in_two_kernels(
+    kernel: Kernel, topk: TopK, summary: Kernel, values: Value, positions: Value
+) -> list[Kernel]:
+    """The summary, and then the kernel with these in place of the topk's results."""
+    found = dict.fromkeys(kernel.results_of(topk), positions) | {topk: values}
+    selection = replace(kernel, stores=tuple(map(Rewriter(change=found.get), kernel.stores)))
+    return [insert_broadcasts(summary), insert_broadcasts(selection)]
 
 
 def in_order_of_row(best: TopK, chosen: Axis) -> TopK:

@@ -34,8 +34,16 @@ from lowering.ir import (
 )
 from lowering.ir.folds import SOFTMAX, Term, values_of
 from lowering.ir.rewrite import Rewriter
-from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
-from lowering.schedule.candidates import at_positions, in_order_of_row, unflattened, with_size
+from lowering.passes.broadcast import without_broadcasts
+from lowering.schedule.candidates import (
+    after_topk,
+    at_positions,
+    in_order_of_row,
+    in_two_kernels,
+    is_done_with_row,
+    unflattened,
+    with_size,
+)
 from lowering.schedule.split import store_densely
 from lowering.sizes import Sizes, ceil_div, exact_quotient, least
 
@@ -70,26 +78,20 @@ def screen(kernel: Kernel, sizes: Sizes, longer_than: int) -> list[Kernel] | Non
     if not all(sizes.at_most(*pair) for pair in needs):
         return None
     summary = _summarise(softmax, width, kernel)
-    values, positions = _select(softmax, width, summary)
-    found = dict.fromkeys(kernel.results_of(softmax.topk), positions)
-    rewrite = Rewriter(change=(found | {softmax.topk: values}).get)
-    selection = replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
-    return [insert_broadcasts(summary), insert_broadcasts(selection)]
+    return in_two_kernels(kernel, softmax.topk, summary, *_select(softmax, width, summary))
 
 
 def _recognise(kernel: Kernel) -> _Softmax | None:
     match kernel.stages:
-        case [Fold() as fold, TopK(largest=True) as topk, *later] if topk.rank:
+        case [Fold() as fold, TopK(largest=True) as topk, *_] if topk.rank:
             softmax = _Softmax(topk, fold)
         case _:
             return None
-    downstream = walk(kernel.stores, stop=lambda value: value is topk)
     holds = (
         (fold.folder, fold.over) == (SOFTMAX, (softmax.column,))
-        and not any(set(topk.over) & set(v.axes) or v is fold for v in downstream)
-        and not any(set(topk.over) & set(stage.over) for stage in later)
+        and is_done_with_row(kernel, topk)
+        and not any(value is fold for value in after_topk(kernel, topk))
         and not any(isinstance(value, Gather) for value in walk([topk]))
-        and not any(isinstance(v, Gather) and isinstance(v.value, Positions) for v in downstream)
         and _is_monotonic(topk.value, softmax)
     )
     return softmax if holds else None

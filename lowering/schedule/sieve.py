@@ -29,14 +29,20 @@ from lowering.ir import (
     Value,
     ordered,
     volume,
-    walk,
     without,
 )
 from lowering.ir.dtypes import extremes
 from lowering.ir.rewrite import Rewriter
-from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
+from lowering.passes.broadcast import without_broadcasts
 from lowering.passes.products import as_sum
-from lowering.schedule.candidates import at_positions, in_order_of_row, unflattened, with_size
+from lowering.schedule.candidates import (
+    at_positions,
+    in_order_of_row,
+    in_two_kernels,
+    is_done_with_row,
+    unflattened,
+    with_size,
+)
 from lowering.schedule.split import store_densely
 from lowering.sizes import Size, Sizes, ceil_div, exact_quotient, power_of_two
 
@@ -55,10 +61,7 @@ def sieve(kernel: Kernel, sizes: Sizes) -> list[Kernel] | None:
         return None
     groups = _Groups(topk, width)
     summary = _summarise(groups, kernel)
-    values, positions = _select(groups, summary)
-    found = dict.fromkeys(kernel.results_of(topk), positions) | {topk: values}
-    selection = replace(kernel, stores=tuple(map(Rewriter(change=found.get), kernel.stores)))
-    return [insert_broadcasts(summary), insert_broadcasts(selection)]
+    return in_two_kernels(kernel, topk, summary, *_select(groups, summary))
 
 
 def _recognise(kernel: Kernel) -> TopK | None:
@@ -71,12 +74,10 @@ def _recognise(kernel: Kernel) -> TopK | None:
                 return None
         case _:
             return None
-    downstream = walk(kernel.stores, stop=lambda value: value is topk)
     holds = (
         set(topk.value.axes) <= {*kernel.rows, *topk.over}
-        and not any(set(topk.over) & set(value.axes) for value in downstream)
-        and not any(set(topk.over) & set(stage.over) or isinstance(stage, Dot) for stage in later)
-        and not any(isinstance(v, Gather) and isinstance(v.value, Positions) for v in downstream)
+        and is_done_with_row(kernel, topk)
+        and not any(isinstance(stage, Dot) for stage in later)
     )
     return topk if holds else None
 
