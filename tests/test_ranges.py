@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lowering.rules import RULES
 from tests.casekit import difference
 from tests.direct import capture, planned
 from tests.harness import check
@@ -91,11 +92,23 @@ def test_floats_divided_by_a_power_of_two_are_eagers_bit_for_bit(dtype, target):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64], ids=str)
 def test_shifts_up_to_the_sign_bit(dtype, target):
     limits = torch.iinfo(dtype)
-    if target == "nki" and limits.bits > 16:
-        pytest.skip("the chip divides only integers that float32 holds")
 
-    def fn(x):
-        return [y for n in (0, 3, limits.bits - 2, limits.bits - 1) for y in (x << n, x >> n)]
+    def fn(x, places):
+        amounts = 0, 3, limits.bits - 2, limits.bits - 1, limits.bits, places
+        return [y for n in amounts for y in (x << n, x >> n)] + [(x & 127) >> (places & 7)]
 
-    x = torch.tensor([limits.min, limits.min + 1, 0, 1, 77, limits.max], dtype=dtype)
-    assert not difference(in_kernels(fn, x, target=target), fn(x))
+    x = torch.tensor([limits.min, limits.min + 1, 0, 1, 77, limits.max], dtype=dtype)[:, None]
+    places = torch.arange(-2, limits.bits + 2).to(dtype)
+    assert not difference(in_kernels(fn, x, places, target=target), fn(x, places))
+
+
+@pytest.mark.quick_on("cpu")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_population_count(dtype, target, monkeypatch):
+    """ATen has no such operator, so another stands for it."""
+    monkeypatch.setitem(RULES, torch.ops.aten.neg.default, lambda b, x: x.apply("popcount"))
+    limits = torch.iinfo(dtype)
+    edges = torch.tensor([limits.min, -1, 0, 1, limits.max], dtype=dtype)
+    x = torch.cat([edges, torch.randint(limits.min, limits.max, (99,), dtype=dtype)])
+    for got, each in zip(in_kernels(lambda x: [-x, -(x & 255)], x, target=target), (x, x & 255)):
+        assert got.tolist() == [(n % 2**limits.bits).bit_count() for n in each.tolist()]

@@ -17,6 +17,11 @@ class Op:
     compares: bool = False
 
 
+def _popcount(x: torch.Tensor) -> torch.Tensor:
+    places = torch.arange(8 * x.itemsize, dtype=x.dtype)
+    return (x[..., None] >> places & 1).sum(-1, dtype=x.dtype)
+
+
 OPS = {
     "add": Op(torch.add, 2),
     "sub": Op(torch.sub, 2),
@@ -35,6 +40,10 @@ OPS = {
     "or": Op(torch.bitwise_or, 2),
     "xor": Op(torch.bitwise_xor, 2),
     "not": Op(torch.bitwise_not, 1),
+    # Integers only. A shift is by less than the type's width, and to the right it keeps the sign.
+    "shl": Op(torch.bitwise_left_shift, 2),
+    "shr": Op(torch.bitwise_right_shift, 2),
+    "popcount": Op(_popcount, 1),  # the bits that are set, in two's complement
     # Integers only, with Python's signs. The divisor is positive and has no axes.
     "floordiv": Op(partial(torch.div, rounding_mode="floor"), 2, costly=True),
     "mod": Op(torch.remainder, 2, costly=True),

@@ -52,6 +52,8 @@ def _bound(value: Value, bounds: dict[Value, float], sizes: Sizes) -> float:
                 return sum(found)
             if op == "mul" and unknown not in found:
                 return found[0] * found[1]
+            if op in ("shl", "shr") and found[1] < 32:
+                return found[0] * 2 ** found[1] if op == "shl" else found[0]
             if op in ("neg", "abs", "maximum", "minimum", "where", "floordiv", "mod"):
                 return max(found)
     return unknown

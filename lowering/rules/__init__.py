@@ -17,6 +17,7 @@ from lowering.rules import (  # noqa: F401
     reductions,
     scatters,
     selection,
+    shifts,
     views,
 )
 from lowering.rules.builder import Builder, Layout

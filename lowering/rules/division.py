@@ -1,7 +1,6 @@
-"""Division, plain and with rounding, and the shifts, which scale by a power of two."""
+"""Division, plain and with rounding."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from lowering.rules.arithmetic import promoted, second_operand
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
-from lowering.sizes import Size
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
@@ -67,18 +65,3 @@ def _of_floats(b: Builder, x: Any, y: Any) -> tuple[Operand, Operand]:
     whole = (x * (1 / y)).apply("trunc")
     rest = x - whole * y
     return whole, b.where(rest.apply("eq", 0), x * 0, rest)  # a zero keeps the dividend's sign
-
-
-def _shift(is_left: bool, b: Builder, x: Operand, places: Size) -> Operand:
-    if x.dtype.is_floating_point or x.dtype == torch.bool or x.dtype != b.result.dtype:
-        raise Refusal("eager shifts only integers")
-    x, places, bits = x.widened(), b.sizes.fix(places), torch.iinfo(x.dtype).bits
-    if not 0 <= places < bits:
-        raise Refusal(f"a shift of {bits}-bit integers by {places} is left to the device")
-    if 2**places <= torch.iinfo(x.dtype).max:
-        return x.apply("mul" if is_left else "floordiv", 2**places)
-    return x * -(2**places) if is_left else -(x < 0).to(x.dtype)  # only the sign bit is left
-
-
-rule(aten.__lshift__.Scalar, aten.bitwise_left_shift.Tensor_Scalar)(partial(_shift, True))
-rule(aten.__rshift__.Scalar, aten.bitwise_right_shift.Tensor_Scalar)(partial(_shift, False))

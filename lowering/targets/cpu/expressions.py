@@ -29,7 +29,7 @@ from lowering.targets.cpu.text import Narrowing, c_size, element_name, lane_type
 
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "neg": "-",
-    "and": "&", "or": "|", "xor": "^", "not": "~",
+    "and": "&", "or": "|", "xor": "^", "not": "~", "shl": "<<", "shr": ">>",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
 

@@ -10,6 +10,7 @@ from lowering import ir
 from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
 from lowering.ir.dtypes import HALVES, extremes
 from lowering.refusal import Refusal
+from lowering.targets.nki import bits
 from lowering.targets.nki.floats import Floats
 from lowering.targets.nki.instructions import Columns, Numbering, Recalled, stored_as, words
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
@@ -97,6 +98,10 @@ class _Selector:
                 if _is_integer(value.dtype):
                     return i.where(mask, x, y)
                 return (f.where(mask, x[0], y[0], stored_as(value.dtype)),)
+            case ir.Map("shl" | "shr" as op, (source, places)):
+                return bits.shift(i, op, results[source], results[places], value.dtype)
+            case ir.Map("popcount", (source,)):
+                return bits.popcount(i, results[source], value.dtype)
             case ir.Map(op, args) if _is_integer(args[0].dtype):
                 found = self._integer_map(op, *(results[arg] for arg in args))
                 return i.wrap(found, value.dtype) if _is_integer(value.dtype) else found

@@ -14,7 +14,7 @@ from lowering.ir import Iota, Map, Piece, Positions, Previous, Reduce, Value
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
 ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum", *COMPARISONS, *LOGICAL)
-BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
 ACTIVATIONS = ("abs", "relu", "exp", "tanh", "sigmoid", "erf", "log", "sqrt", "rsqrt")
 
 

@@ -51,7 +51,7 @@ class Integers:
             return self.f.apply("bits", x[0], dtype=dtype)
         if len(x) == 1 and dtype != torch.int64:
             return self.f.convert(x[0], dtype)
-        return self.f.apply("pack", *self._resized(x, dtype.itemsize // 2), dtype=dtype)
+        return self.f.apply("pack", *self.resized(x, dtype.itemsize // 2), dtype=dtype)
 
     def as_float(self, x: Limbs) -> Value:
         """Rounded if need be, which never changes the sign."""
@@ -75,7 +75,7 @@ class Integers:
         count = max(1, dtype.itemsize // 2)
         if len(x) <= count and self.fits(x, dtype):
             return x
-        *lower, top = self._resized(x, count)
+        *lower, top = self.resized(x, count)
         return (*lower, self._low_bits(top, dtype if count == 1 else torch.int16))
 
     def divide(self, x: Value, divisor: int) -> tuple[Value, Value]:
@@ -99,12 +99,12 @@ class Integers:
             return (result,)
         count = max(2, len(x), len(y))
         if op != "multiply":
-            pairs = zip(self._resized(x, count), self._resized(y, count), strict=True)
+            pairs = zip(self.resized(x, count), self.resized(y, count), strict=True)
             return self._carry([self.f.apply(op, *pair) for pair in pairs])
         x, y = sorted((x, y), key=lambda limbs: -max(map(abs, self.span(limbs))))
         if not self.fits(x, torch.int32):
             raise Refusal(NO_INT64)
-        return self._carry([self.f.apply(op, a, self.single(y)) for a in self._resized(x, count)])
+        return self._carry([self.f.apply(op, a, self.single(y)) for a in self.resized(x, count)])
 
     def compare(self, op: str, x: Limbs, y: Limbs) -> Value:
         if len(x) == len(y) == 1:
@@ -120,18 +120,23 @@ class Integers:
             return (self.f.apply(op, *x, *y),)
         return self.where(self.compare("greater" if op == "maximum" else "less", x, y), x, y)
 
-    def bitwise(self, op: str, x: Limbs, y: Limbs) -> Limbs:
-        def word(limb: Value) -> Value:
-            if isinstance(limb, Const):
-                return self.f.intern(Const(int(limb.number), torch.int32))
-            return self.f.convert(limb, torch.int32)
+    def word(self, limb: Value) -> Value:
+        """As the bitwise instructions take it."""
+        if isinstance(limb, Const):
+            return self.f.intern(Const(int(limb.number), torch.int32))
+        return self.f.convert(limb, torch.int32)
 
+    def bitwise(self, op: str, x: Limbs, y: Limbs) -> Limbs:
         results = []
         for pair in self._pairs(x, y):
             ends = [end for limb in pair for end in self.span((limb,))]
             limit = 2 ** max(abs(end).bit_length() for end in ends)
-            result = self.f.apply(op, *map(word, pair), dtype=torch.int32)
-            results.append(self.f.bounded(result, -limit if min(ends) < 0 else 0, limit - 1))
+            result = self.f.apply(op, *map(self.word, pair), dtype=torch.int32)
+            masks = [high for low, high in (self.span((limb,)) for limb in pair) if low >= 0]
+            if op == "bitwise_and" and masks:
+                results.append(self.f.bounded(result, 0, min(masks)))
+            else:
+                results.append(self.f.bounded(result, -limit if min(ends) < 0 else 0, limit - 1))
         return self._carry(results)
 
     def reduce(self, reducer: Reducer, x: Limbs, over: Axes) -> Limbs:
@@ -152,9 +157,9 @@ class Integers:
 
     def _pairs(self, x: Limbs, y: Limbs) -> list[tuple[Value, Value]]:
         count = max(len(x), len(y))
-        return list(zip(self._resized(x, count), self._resized(y, count), strict=True))
+        return list(zip(self.resized(x, count), self.resized(y, count), strict=True))
 
-    def _resized(self, x: Limbs, count: int) -> Limbs:
+    def resized(self, x: Limbs, count: int) -> Limbs:
         """With more limbs, or with the higher ones dropped."""
         while len(x) < count:
             x = (*x[:-1], *self._halves(x[-1]))

@@ -21,6 +21,7 @@ TYPES = {
 }
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
+    **{"shl": "<<", "shr": ">>"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 # Triton's own exp is an approximation, as are `/` and libdevice's sqrt in float32.
@@ -37,6 +38,7 @@ SPELLINGS = {
     "where": "tl.where({}, {}, {})",
     "floordiv": "floor_divide({}, {})",
     "mod": "remainder({}, {})",
+    "popcount": "popcount({})",
     "sigmoid": "1 / (1 + libdevice.exp(-{}))",
 }
 _FOR_FLOATS = {

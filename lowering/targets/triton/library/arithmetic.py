@@ -26,6 +26,22 @@ def remainder(a, positive):
 
 
 @triton.jit
+def popcount(x):
+    ones = word_popcount(x.to(tl.uint32))
+    if x.dtype.primitive_bitwidth == 64:
+        ones += word_popcount((x >> 32).to(tl.uint32))
+    return ones.to(x.dtype)
+
+
+@triton.jit
+def word_popcount(x):
+    """LLVM knows this idiom, and makes it one instruction on either maker's GPUs."""
+    x = x - ((x >> 1) & 0x55555555)
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return (((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
+
+
+@triton.jit
 def in_range(index, size, mask):
     inside = (index >= 0) & (index < size)
     tl.device_assert(inside, "index out of range", mask=mask)
