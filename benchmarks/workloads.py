@@ -16,16 +16,18 @@ Built = tuple[Callable[..., object], tuple[torch.Tensor, ...]]
 @dataclass(frozen=True)
 class Workload:
     name: str
-    group: str  # "topk", "amax" or "dense"
+    group: str  # speed targets are stated by group
     build: Callable[[float], Built]
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(group: str) -> Callable[[Callable[[float], Built]], Callable[[float], Built]]:
+def workload(
+    group: str, table: dict[str, Workload] = WORKLOADS
+) -> Callable[[Callable[[float], Built]], Callable[[float], Built]]:
     def register(build: Callable[[float], Built]) -> Callable[[float], Built]:
-        WORKLOADS[build.__name__] = Workload(build.__name__, group, build)
+        table[build.__name__] = Workload(build.__name__, group, build)
         return build
 
     return register
