@@ -119,7 +119,8 @@ class _Builder:
     @contextmanager
     def _runs(self, runs: Runs, sweep: Sweep) -> Iterator[None]:
         assert runs.dot.choice and runs.dot.groups
-        choices = self._values(sweep).in_place(runs.dot.choice)
+        with self.scopes.inside(None, is_sealed=True):  # so that no run takes these for its own
+            choices = self._values(sweep).operand(runs.dot.choice, sweep.steps is not None)
         choice = self.scopes.indexing.within([runs])[runs.dot.groups].start
         with self.scopes.loop(runs, partial(RunLoop, choices=choices, choice=choice)):
             yield

@@ -94,7 +94,7 @@ class _Run(Visitor, AxisTensors):
 
     def run_loop(self, loop: RunLoop) -> None:
         level, start = loop.level, 0
-        choices = self._load(loop.choices).flatten()[: self.sizes.value(level.span)]
+        choices = self._operand(loop.choices).flatten()[: self.sizes.value(level.span)]
         for choice, count in zip(*choices.unique_consecutive(return_counts=True), strict=True):
             counters = {level.counter: start, level.valid: int(count), loop.choice: int(choice)}
             self.sizes.hints |= counters

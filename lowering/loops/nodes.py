@@ -263,7 +263,7 @@ class Loop(Compound):
 class RunLoop(Loop):
     """Visits the runs of equal `choices`. It sets `level.valid` to the length, and `choice`."""
 
-    choices: Window
+    choices: Var | Window
     choice: Size
 
 

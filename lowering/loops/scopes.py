@@ -69,7 +69,7 @@ class Scopes:
         return made
 
     @contextmanager
-    def inside(self, closing: Closing, is_sealed: bool = False) -> Iterator[None]:
+    def inside(self, closing: Closing | None, is_sealed: bool = False) -> Iterator[None]:
         """Nothing is hoisted out of a sealed scope, and it sees nothing that was made before."""
         with self._scope(_Scope(self.indexing, is_sealed=is_sealed), closing):
             yield

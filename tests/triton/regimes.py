@@ -130,6 +130,21 @@ def fused_product(a, b):
     return ((a + 1) @ b.T).relu()
 
 
+def experts(x, weights, bias, tokens, chosen):
+    return (x[tokens, None] @ weights[chosen].mT)[:, 0] + bias[chosen]
+
+
+def routed(dtype, is_sorted):
+    def inputs():
+        chosen = torch.randint(-3, 3, (150,)) * 2 % 7 - 7 * (not is_sorted)  # one is never chosen
+        weights = whole(7, 37, 40, dtype=dtype)
+        weights[0, 0, 0] = INF  # which must not reach the other rows of its tile
+        tables = whole(50, 40, dtype=dtype), weights, whole(7, 37, dtype=dtype)
+        return *tables, torch.randint(50, (150,)), chosen.sort().values if is_sorted else chosen
+
+    return inputs
+
+
 REGIMES = {
     "short_rows": Regime("resident rounds", top(6), rows(100)),
     "short_rows_of_int64": Regime("resident rounds", top(6, False), rows(100, torch.int64)),
@@ -195,6 +210,9 @@ REGIMES = {
     "product_of_float16": Regime("resident", fused_product, factors(33, 70, 37, torch.float16)),
     "product_of_float64": Regime("resident", fused_product, factors(33, 21, 37, torch.float64)),
     "product_of_int32": Regime("resident", fused_product, factors(20, 21, 9, torch.int32)),
+    "product_of_int8": Regime("resident", lambda a, b: a @ b.T, factors(70, 21, 37, torch.int8)),
+    "grouped_product": Regime("resident", experts, routed(torch.bfloat16, is_sorted=True)),
+    "unsorted_groups": Regime("resident", experts, routed(torch.float32, is_sorted=False)),
     "thin_product": Regime("split, resident", fused_product, factors(5, 1100, 20)),
     "two_dimensions_in_a_row": Regime("resident rounds", flat_topk(8), biased(9, 8, 32)),
     "two_dimensions_merged": Regime("resident merge", flat_topk(40), biased(9, 8, 32)),

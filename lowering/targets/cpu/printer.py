@@ -69,6 +69,7 @@ class Printer(ExpressionPrinter):
 
     def run_loop(self, loop: RunLoop) -> None:
         start, count, span = loop.level.counter, loop.level.valid, c_size(loop.level.span)
+        assert isinstance(loop.choices, Window)
         choices = self.pointer(loop.choices)
         header = f"for (i64 {start} = 0, {count}; {start} < {span}; {start} += {count}) {{"
         with self.code.indented(header, "}"):

@@ -20,6 +20,7 @@ DEEP_PRODUCT_ON_TENSOR_CORES = 1023
 class TritonTarget(Target):
     name = "triton"
     limits = LIMITS
+    grouped_products = True
 
     def __init__(self, gpu: Gpu, device: str = "cuda", autotune: bool = False) -> None:
         self.gpu = gpu
@@ -40,8 +41,8 @@ class TritonTarget(Target):
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
         """A large product stays only with other work to fuse, which a deep one does not repay."""
         (dot,) = kernel.dots
-        if not dot.dtype.is_floating_point:
-            return False  # the libraries have no product of integers
+        if dot.groups or not dot.dtype.is_floating_point:
+            return False  # the libraries look up no matrix, and have no product of integers
         if sizes.at_most(volume((*dot.axes, *dot.over)), LARGE_PRODUCT):
             return False
         if not any(isinstance(value, Map) for value in kernel.values):

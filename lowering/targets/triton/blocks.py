@@ -29,11 +29,12 @@ class Blocks(dict[Axis, int]):
         kept = [a for stage in self.placement.resident for a in stage.axes]
         self.whole = without(ordered((*kept, *gathered)), kernel.rows)
         reduced = [axis for stage in kernel.stages for axis in stage.over]
-        unreduced = without(kernel.axes, (*self.whole, *reduced))
+        groups = [dot.groups for dot in kernel.dots if dot.groups]  # which rows choose from
+        unreduced = without(kernel.axes, (*self.whole, *reduced, *groups))
         shared = [a for a in unreduced if all(a in p.axes for p in self.phases[-1:])]
         # Sharing out an axis that only the last stores have repeats the stages in each program.
         self.grid = ordered((*kernel.rows, *(shared if spread_stores else ())))
-        self.columns = without(kernel.axes, (*self.whole, *self.grid))
+        self.columns = without(kernel.axes, (*self.whole, *self.grid, *groups))
         for axis in self.whole:
             self[axis] = max(self.padded(axis), 1 if axis.size == 1 else 2)
         if self.largest() > LARGEST_BLOCK:

@@ -31,6 +31,7 @@ class ElementwisePrinter(Visitor):
         self.schedule = schedule
         self.code = Lines()
         self.blocks: dict[Var, Block] = {}
+        self.masks: dict[Span, str] = {}
 
     def span(self, span: Span) -> None:
         name, sequence = span.axis.name, span.sequence
@@ -40,6 +41,7 @@ class ElementwisePrinter(Visitor):
         if sequence.is_ragged:
             # Against the axis's length, whose alignment Triton knows, so that loads stay vectors.
             self.code(f"{name}_mask = {name} < {as_python(span.length)}")
+            self.masks[span] = f"{name}_mask"
 
     def spread(self, spread: Spread) -> None:
         dims = self.dims(spread.result.sequences)
@@ -124,7 +126,7 @@ class ElementwisePrinter(Visitor):
         return " + ".join(texts + ([as_python(constant)] if constant != 0 or not texts else []))
 
     def mask(self, mask: Mask, dims: Dims) -> str:
-        return " & ".join(_along(f"{span.axis.name}_mask", span.axis, dims) for span in mask)
+        return " & ".join(_along(self.masks[span], span.axis, dims) for span in mask)
 
     def masked(self, block: Block, mask: Mask, padding: float, dtype: torch.dtype) -> Block:
         if not mask:

@@ -4,12 +4,26 @@ import math
 from typing import Any
 
 from lowering.ir import Stage, without
-from lowering.loops import Finish, Loop, LoopKernel, Multiply, Note, Recall, Start, Survey, Update
+from lowering.loops import (
+    Finish,
+    Loop,
+    LoopKernel,
+    Multiply,
+    Note,
+    Recall,
+    RunLoop,
+    Span,
+    Start,
+    Survey,
+    Update,
+    Var,
+)
 from lowering.schedule import Grid
-from lowering.sizes import Size, as_python, ceil_div, is_static
+from lowering.sizes import Size, as_python, ceil_div, is_static, symbols_in
 from lowering.targets.triton.elementwise import ElementwisePrinter
 from lowering.targets.triton.schedule import TritonSchedule
 from lowering.targets.triton.stages import STAGE_PRINTERS
+from lowering.targets.triton.text import macros
 
 GROUP = 8  # rows of a product's tiles that run together, and so share their operands in L2
 
@@ -18,6 +32,7 @@ class Printer(ElementwisePrinter):
     def __init__(self, schedule: TritonSchedule) -> None:
         super().__init__(schedule)
         self._stages: dict[Stage, Any] = {}
+        self._chosen: dict[Size, str] = {}  # the mask of the rows that each loop over runs is at
 
     def locate_program(self, loops: LoopKernel) -> Size:
         """Writes where the program's blocks start, and returns the number of programs.
@@ -52,6 +67,25 @@ class Printer(ElementwisePrinter):
         bounds = f"0, {self.wide(as_python(level.span))}, {level.constraint.size}"
         with self.code.indented(f"for {level.counter} in range({bounds}):"):
             self.visit(loop.body)
+
+    def run_loop(self, loop: RunLoop) -> None:
+        """All the runs of one choice share a turn: the block stays, and other rows are masked."""
+        assert isinstance(loop.choices, Var)
+        axis, template = loop.level.constraint.axis, macros("choices")
+        exists = f"{axis.name}_mask" if loop.choices.sequences[axis].is_ragged else ""
+        names = self.code.name("waiting"), str(loop.choice)
+        self.code(template.begin(*names, self.blocks[loop.choices].full, exists))
+        with self.code.indented(template.while_any_waits(*names)):
+            self._chosen[loop.level.counter] = chosen = self.code.name("chosen")
+            self.code(template.take(*names, chosen))
+            self.visit(loop.body)
+            self.code(template.advance(*names, chosen))
+
+    def span(self, span: Span) -> None:
+        if runs := symbols_in([span.sequence.start]) & self._chosen.keys():
+            self.masks[span] = self._chosen[runs.pop()]
+        else:
+            super().span(span)
 
     def survey(self, survey: Survey) -> None:
         search = self._stages[survey.state.stage]

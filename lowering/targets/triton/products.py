@@ -21,7 +21,7 @@ from lowering.ir.dtypes import HALVES
 from lowering.ir.rewrite import Rewriter
 from lowering.refusal import Refusal
 from lowering.schedule import MatrixUnit, Vector
-from lowering.sizes import Size, exact_quotient
+from lowering.sizes import Size, exact_quotient, power_of_two
 from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.methods import selections, slots
 from lowering.targets.triton.schedule import WARP, Gpu
@@ -38,7 +38,7 @@ RUN = 4  # the float32 values of one vector load
 
 def on_tensor_cores(dot: Dot, gpu: Gpu) -> bool:
     dtype = dot.left.dtype
-    return dtype in HALVES or (dtype == torch.float32 and gpu.tf32)
+    return dtype in (*HALVES, torch.int8) or (dtype == torch.float32 and gpu.tf32)
 
 
 def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: bool) -> int:
@@ -51,11 +51,16 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     # With 8 x 8 results in a thread, float32 products wait less for shared memory.
     is_large = (is_fast or dot.left.dtype == torch.float32) and _is_plain(dot, blocks)
     budget = int(scale * (128 * 128 if is_large else 64 * 64))
-    if dot.dtype.itemsize == 8 or not dot.dtype.is_floating_point:
+    if not is_fast and dot.dtype != torch.float32:
         budget //= 4
     elif selections(blocks) and not is_fast:
         budget //= 2  # operands, keys and tags are all in registers
     _tile_accumulator(dot, blocks, budget)
+    if dot.groups and dot.choice:
+        # A tile is computed once for each matrix that its rows choose, so it should have few.
+        (rows,) = dot.choice.axes
+        each = blocks.sizes.hint(rows.size) // blocks.sizes.hint(dot.groups.size)
+        blocks[rows] = min(blocks[rows], max(power_of_two(each) // 4, 64 if is_fast else 16))
     while may_shrink and blocks.programs < gpu.processors * 3 // 4:
         wide = [a for a in dot.axes if a in blocks.grid and blocks[a] > 2 * SMALLEST_SIDE]
         if not wide:
@@ -162,12 +167,16 @@ def _tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
     is_long = (
         on_tensor_cores(dot, gpu)
         and 128 * (blocks.volume(dot.left_axes) + blocks.volume(dot.right_axes)) <= largest_step
-        and all(blocks.sizes.hint(stride) % 8 == 0 or stride == 1 for stride in _strides(dot))
+        and all(
+            blocks.sizes.hint(stride) * dot.left.dtype.itemsize % 16 == 0 or stride == 1
+            for stride in _strides(dot)
+        )
     )
-    step = (128 if is_long else 64) // max(2, dot.left.dtype.itemsize)
+    itemsize = dot.left.dtype.itemsize if on_tensor_cores(dot, gpu) else dot.dtype.itemsize
+    step, shortest = (128 if is_long else 64) // itemsize, max(SMALLEST_SIDE, 32 // itemsize)
     for axis in reversed(dot.over):
         blocks[axis] = min(blocks.padded(axis), max(1, step // blocks.volume(dot.over)))
-    blocks[dot.over[0]] *= max(1, SMALLEST_SIDE // blocks.volume(dot.over))
+    blocks[dot.over[0]] *= max(1, shortest // blocks.volume(dot.over))
 
 
 def _strides(dot: Dot) -> list[Size]:

@@ -28,22 +28,12 @@ def tile_elementwise(blocks: Blocks, scale: float) -> int:
     return _warps(blocks, per_thread=8, most=4)
 
 
-def follows_sieve(blocks: Blocks) -> bool:
-    """Whether a row's topk runs over the groups that another one ranked."""
-    chosen = selections(blocks)
-    ranks = {topk.rank for topk in chosen}
-    return any(
-        len(topk.over) > 1 and topk.over[0] in ranks and len(without(topk.axes, blocks.grid)) == 1
-        for topk in chosen
-    )
-
-
-def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float) -> int:
+def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, follows_sieve: bool) -> int:
     if any(stage.dtype.itemsize == 8 for stage in blocks.kernel.stages):
         scale /= 2
     columns, rows = blocks.by_contiguity(blocks.columns), blocks.by_contiguity(blocks.grid)
     chosen, spread = selections(blocks), without(rows, blocks.kernel.rows)
-    if follows_sieve(blocks) or any(finds_kth_first(topk, blocks) for topk in chosen):
+    if follows_sieve or any(finds_kth_first(topk, blocks) for topk in chosen):
         return _tile_one_row(blocks, (*columns, *spread), scale)
     if spread:  # the stages are slight beside the stores
         blocks.grow((*columns, *spread), int(4096 * scale))

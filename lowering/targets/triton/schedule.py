@@ -8,7 +8,7 @@ from enum import Enum
 import torch
 
 from lowering.ir import Axis, TopK
-from lowering.schedule import Grid, Pass, Phase, Schedule
+from lowering.schedule import Grid, Pass, Phase, Runs, Schedule
 from lowering.sizes import Sizes, ceil_div, product
 
 WARP = 32
@@ -61,7 +61,12 @@ class TritonSchedule(Schedule):
 
     def arrange(self, phase: Phase) -> Pass:
         counting = (t for t, m in self.methods.items() if m is Method.RADIX and t in phase.members)
-        return replace(super().arrange(phase), surveyed=tuple(counting))
+        arranged = replace(super().arrange(phase), surveyed=tuple(counting))
+        for dot in self.kernel.dots:
+            if dot.choice and phase.is_fed_by(dot):
+                (rows,) = dot.choice.axes
+                return replace(arranged, tiles=(Runs(rows, self.blocks[rows], dot),))
+        return arranged
 
     @property
     def scratch(self) -> dict[TopK, Scratch]:

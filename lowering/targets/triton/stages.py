@@ -147,7 +147,9 @@ class Product(StagePrinter):
         first = factors[0].as_matrix(self.down, self.depth)
         second = factors[1].as_matrix(self.depth, self.across)
         precision = self.printer.schedule.precision if dtype == torch.float32 else None
-        self.code(macros("product").step(self.name, first, second, self.dot.dtype, precision))
+        has_instruction = dtype.is_floating_point or dtype == torch.int8
+        step = macros("product").step
+        self.code(step(self.name, first, second, self.dot.dtype, precision, has_instruction))
 
     def finish(self, finish: Finish) -> None:
         wanted = self.printer.dims(finish.results[0].sequences)

@@ -1,7 +1,9 @@
 """From a kernel to its launches: whether to split it, and the settings of each launch."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from lowering.ir import Axis, Index, InRange, Kernel, TopK, volume, without
 from lowering.refusal import Refusal
@@ -31,12 +33,20 @@ def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> l
     for stage in kernel.stages:
         if isinstance(stage, TopK) and not sizes.at_most(stage.k, LARGEST_K):
             raise Refusal(f"k is at most {LARGEST_K}")
-    kernels = screen(kernel, sizes, longer_than=LIMITS.longest_row) or sieve(kernel, sizes)
-    if not kernels:
-        cut = _choose_split(kernel, sizes, gpu)
-        kernels = split(kernel, *cut, sizes) if cut else [kernel]
-    schedules = [_schedule(_prepared(each, sizes, gpu), sizes, gpu) for each in kernels]
-    return [_with_alternatives(each, sizes, gpu) for each in schedules] if autotune else schedules
+    schedules = []
+    for each, follows_sieve in _launches(kernel, sizes, gpu):
+        at_scale = partial(_schedule, _prepared(each, sizes, gpu), sizes, gpu, follows_sieve)
+        schedules.append(_with_alternatives(at_scale) if autotune else at_scale(1))
+    return schedules
+
+
+def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, bool]]:
+    """The kernel of each, and whether it selects among the candidates that a sieve left."""
+    if sieved := screen(kernel, sizes, longer_than=LIMITS.longest_row) or sieve(kernel, sizes):
+        summary, selection = sieved
+        return [(summary, False), (selection, True)]
+    cut = _choose_split(kernel, sizes, gpu)
+    return [(each, False) for each in (split(kernel, *cut, sizes) if cut else [kernel])]
 
 
 def _prepared(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> Kernel:
@@ -92,23 +102,28 @@ def _most_even(length: int, most: int) -> int:
     return min(range(max(2, most // 2), most + 1), key=last_part, default=1)
 
 
-def _tile(blocks: Blocks, gpu: Gpu, scale: float = 1, may_shrink: bool = True) -> int:
+def _tile(
+    blocks: Blocks, gpu: Gpu, scale: float = 1, may_shrink: bool = True, follows_sieve: bool = False
+) -> int:
     if dots := blocks.kernel.dots:
         return max(products.tile_product(dot, blocks, gpu, scale, may_shrink) for dot in dots)
     if blocks.kernel.stages:
-        return reductions.tile_reduction(blocks, gpu, scale)
+        return reductions.tile_reduction(blocks, gpu, scale, follows_sieve)
     return reductions.tile_elementwise(blocks, scale)
 
 
-def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, scale: float = 1) -> TritonSchedule:
+def _schedule(
+    kernel: Kernel, sizes: Sizes, gpu: Gpu, follows_sieve: bool, scale: float
+) -> TritonSchedule:
     blocks = Blocks(kernel, sizes, spread_stores=_stores_dominate(kernel, sizes))
-    warps = _tile(blocks, gpu, scale)
+    warps = _tile(blocks, gpu, scale, follows_sieve=follows_sieve)
     topks = [stage for stage in kernel.stages if isinstance(stage, TopK)]
     wide_tags = not all(sizes.at_most(2 * volume(topk.over), NARROW) for topk in topks)
     chosen = methods.choose_methods(blocks, wide_tags)
     if blocks.largest() > LARGEST_BLOCK:
         raise Refusal("its blocks would not fit in registers")
-    if _is_starved(blocks, gpu):
+    # A sieve has weighed its candidates against writing the scores.
+    if not follows_sieve and _is_starved(blocks, gpu):
         raise Refusal("too few programs would be left to fill the GPU")
     units = {dot: products.matrix_unit(dot, blocks) for dot in kernel.dots}
     order = (*(axis for unit in units.values() for axis in products.lane_order(unit)), *kernel.axes)
@@ -130,11 +145,12 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, scale: float = 1) -> Trito
     )
 
 
-def _with_alternatives(schedule: TritonSchedule, sizes: Sizes, gpu: Gpu) -> TritonSchedule:
+def _with_alternatives(at_scale: Callable[[float], TritonSchedule]) -> TritonSchedule:
+    schedule = at_scale(1)
     others = [replace(schedule, warps=w) for w in (schedule.warps // 2, schedule.warps * 2)]
     for scale in TRIED_SCALES:
         try:
-            others.append(_schedule(schedule.kernel, sizes, gpu, scale))
+            others.append(at_scale(scale))
         except Refusal:
             continue
     distinct = {(each.warps, *each.blocks.values()): each for each in others if 0 < each.warps < 32}
@@ -144,8 +160,6 @@ def _with_alternatives(schedule: TritonSchedule, sizes: Sizes, gpu: Gpu) -> Trit
 
 def _is_starved(blocks: Blocks, gpu: Gpu) -> bool:
     """Whether a few programs would work through long rows that, unfused, could each have one."""
-    if reductions.follows_sieve(blocks):
-        return False  # the sieve weighed its candidates against writing the scores
     ranks = [topk.rank for topk in methods.selections(blocks) if topk.rank]
     kept = without(blocks.whole, ranks)
     passes = (without(p.axes, blocks.grid) for p in blocks.phases if set(p.axes) & set(kept))
