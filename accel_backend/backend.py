@@ -20,6 +20,7 @@ from accel_backend.torch_compat.caches import (
     is_compiling_to_save,
 )
 from accel_backend.torch_compat.tracing import through_aot_autograd
+from accel_backend.torch_compat.weights import weights_of
 
 
 def compile_graph(
@@ -39,10 +40,11 @@ def compile_graph(
         return compiled
 
     backward = partial(forward, is_backward=True)
-    key = trace_key(module, parsed, user_rules()) if caches_are_on() else None
+    frozen = weights_of(module, example_inputs) if parsed.frozen else ()
+    key = trace_key(module, parsed, frozen, user_rules()) if caches_are_on() else None
     tracing = doing(f"tracing a graph of {len(module.graph.nodes):,} operations")
     with tracing, autograd_cache_under(key):
         function = through_aot_autograd(
-            module, example_inputs, forward, backward, all_decompositions()
+            module, example_inputs, forward, backward, all_decompositions(), frozen
         )
     return SavedFunction.of(function, graphs) if to_save else function

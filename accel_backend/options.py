@@ -6,7 +6,7 @@ from typing import Any
 
 TARGETS = ("auto", "cpu", "triton", "nki")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-SWITCHES = ("strict", "verify")
+SWITCHES = ("strict", "verify", "frozen")
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Options:
     strict: bool = False
     verify: bool = False
     mode: str = "default"
+    frozen: bool = False
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> "Options":

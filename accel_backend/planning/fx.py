@@ -71,9 +71,8 @@ def _operation(node: fx.Node, module: fx.GraphModule) -> Operation:
         args, kwargs = _plain(node.args), _plain(node.kwargs)
     target = node.target if kind == "call" else None
     predicted = _type(node.meta.get("val"))
-    return Operation(
-        node.name, kind, target, args, kwargs, predicted, *user_line(node), finds_sizes(node)
-    )
+    traits = finds_sizes(node), kind == "input" and node.meta.get("is_frozen", False)
+    return Operation(node.name, kind, target, args, kwargs, predicted, *user_line(node), *traits)
 
 
 def _plain(argument: Any) -> Any:

@@ -65,6 +65,7 @@ class Operation:
     location: str = ""  # the user's file:line
     code: str = ""
     finds_sizes: bool = False  # from the data, as `nonzero` and `item` do
+    is_frozen: bool = False  # an input that the user has promised not to change
 
     @cached_property
     def sources(self) -> tuple[str, ...]:
@@ -140,6 +141,12 @@ class Graph:
         if operation.target is operator.getitem and operation.sources:
             return self.is_view(self[operation.sources[0]])
         return is_view_operator(operation.target)
+
+    def base(self, name: str) -> str:
+        """The operation whose memory the result of this one shares."""
+        while self.is_view(self[name]):
+            name = self[name].sources[0]
+        return name
 
 
 def is_size(predicted: Any) -> bool:

@@ -175,6 +175,8 @@ class Partition:
             raise Refusal("a kernel holds one product")
         if any(members & sources[product].keys() for product in group.products):
             raise Refusal("a product would compute its operand again for each tile")
+        if members & self._units.folded and not all(map(self._units.is_frozen, members)):
+            raise Refusal("what follows from frozen weights alone is computed once")
         for costly in members & self._units.hoisted:
             is_read_here = not members.isdisjoint(self._readers[costly])
             if is_read_here and not any(x.stage for x in members & sources[costly].keys()):

@@ -142,6 +142,7 @@ class Launch:
     # The compiler's own forms, to build and inspect it with. They are never stored.
     program: Any = field(default=None, repr=False, metadata={"stored": False})
     runtime: Any = field(default=None, repr=False, metadata={"stored": False})
+    in_place: tuple[tuple[int, int], ...] = ()  # the places of each output and the input that it is
 
     @property
     def ops(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch.fx import GraphModule, Node
 
 from accel_backend.planning.duplicates import remove_duplicates
+from accel_backend.planning.frozen import frozen_operations
 from accel_backend.planning.fx import from_fx, to_fx
 from accel_backend.planning.graph import Graph
 from accel_backend.planning.in_place import write_in_place
@@ -31,12 +32,13 @@ def captured(module: GraphModule) -> Graph:
 def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
     """Plan, and plan again without whatever a target turns out to refuse or to leave to torch."""
     nodes, symbols, trials = to_fx(graph), Symbols(graph, sizes), Trials()
+    frozen = frozen_operations(graph)
     withheld: dict[Node, str] = {}
     unfused: list[RefusedFusion] = []
     while True:
         translation = Translation(nodes, symbols, lambda device: runtimes[device].target, withheld)
         demand = Demand(nodes, translation)
-        partition = _partition(translation, demand, trials)
+        partition = _partition(translation, demand, trials, frozen)
         newly_withheld = dict(_to_withhold(partition, translation))
         newly_withheld = newly_withheld or dict(_refused_after_all(partition, translation, trials))
         if not newly_withheld:
@@ -67,11 +69,17 @@ def _plain(refused: Iterable[RefusedFusion]) -> Iterator[Unfused]:
     return (Unfused(source(why.producer), source(why.consumer), why.reason) for why in refused)
 
 
-def _partition(translation: Translation, demand: Demand, trials: Trials) -> Partition:
+def _partition(
+    translation: Translation, demand: Demand, trials: Trials, frozen: set[str]
+) -> Partition:
     """A unit that its target refuses gets another chance, with plain operands from memory."""
+
+    def is_frozen(tensor: Tensor) -> bool:
+        return translation.node_of[tensor.origin].name in frozen
+
     forced: set[Tensor] = set()
     while True:
-        units = Units(demand.roots.values(), forced, translation.symbols.sizes)
+        units = Units(demand.roots.values(), forced, translation.symbols.sizes, is_frozen)
         partition = Partition(translation, demand, units, trials)
         refused = (group for group in partition.groups if partition.tried(group)[1].refusal)
         operands = {r.tensor for group in refused for unit in group.members for r in unit.reads}

@@ -90,6 +90,11 @@ class Steps:
                     tuple(dict.fromkeys(sources(kernel.origins))),
                     program,
                     runtime,
+                    tuple(
+                        (place, kernel.inputs.index(buffer))
+                        for place, buffer in enumerate(kernel.outputs)
+                        if buffer in kernel.inputs
+                    ),
                 )
             )
 

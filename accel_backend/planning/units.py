@@ -1,10 +1,11 @@
 """The tensors at which a kernel may end. All others are computed wherever they are read."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import networkx as nx
 
+from accel_backend.planning.frozen import is_worth_keeping
 from lowering.ir import OPS, Dot, Map, Read, Tensor
 from lowering.sizes import Sizes
 
@@ -19,12 +20,20 @@ LARGE = 1 << 16  # elements, beyond which repeating a costly operator is worse t
 class Units:
     """The roots, the stages, and what would be wasteful to compute more than once."""
 
-    def __init__(self, roots: Iterable[Tensor], forced: Collection[Tensor], sizes: Sizes) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Tensor],
+        forced: Collection[Tensor],
+        sizes: Sizes,
+        is_frozen: Callable[[Tensor], bool],
+    ) -> None:
+        self.is_frozen = is_frozen
         self._sizes = sizes
         self._roots = dict.fromkeys(roots)
         self.order = _dependencies_first(self._roots)
         self.members: set[Tensor] = {*self._roots, *forced}
         self.hoisted: set[Tensor] = set()  # costly, and read many times over by a larger tensor
+        self.folded: set[Tensor] = set()  # computed once, and read at every call
         self.sources: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # units and inputs read
         self._cut_chains_of_lookups()
         self._choose()
@@ -51,8 +60,11 @@ class Units:
             if tensor.body is not None and not _is_view(tensor):
                 if self._is_costly_broadcast(tensor, users):
                     self.hoisted.add(tensor)
+                if self._is_folded(tensor, users):
+                    self.folded.add(tensor)
                 if (
                     tensor.stage
+                    or tensor in self.folded
                     or tensor in self.hoisted
                     or (
                         len({user.stage or user for user in users}) > 1 and tensor not in repeatable
@@ -90,6 +102,10 @@ class Units:
             if len(recipe) <= most and len(loaded) <= 1 and is_at_hand:
                 recipes[tensor] = recipe
         return set(recipes)
+
+    def _is_folded(self, tensor: Tensor, users: Iterable[Tensor]) -> bool:
+        is_last = self.is_frozen(tensor) and not all(map(self.is_frozen, users))
+        return is_last and is_worth_keeping(tensor, self._sizes)
 
     def _is_small(self, tensor: Tensor, beside: Tensor) -> bool:
         return 4 * self._sizes.hint(tensor.numel) <= self._sizes.hint(beside.numel)

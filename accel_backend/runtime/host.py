@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,11 +10,11 @@ import torch
 
 from accel_backend.errors import BuildError
 from accel_backend.planning.graph import Operation, Ref
-from accel_backend.planning.plan import Assert, Assign, Call, Check, Expression, Launch, Plan, Step
-from accel_backend.planning.references import References
+from accel_backend.planning.plan import Assert, Assign, Call, Check, Expression, Launch, Plan
 from accel_backend.runtime import Launcher
 from accel_backend.runtime.checks import NotAsTraced, as_traced, assert_shape
 from accel_backend.runtime.eager import eager_function, ordered_topk
+from accel_backend.runtime.routine import Routine
 from accel_backend.torch_compat import aten
 
 # Takes the list of arguments, which it empties, and then the values of the domain's names.
@@ -42,19 +42,19 @@ class Host:
         launchers: Mapping[Launch, Launcher],
         trusts_inputs: bool,
         on_failure: Listener = _raise,
+        routine: Routine | None = None,
     ) -> None:
         self._plan = plan
         self._launchers = launchers
         self._trusts_inputs = trusts_inputs  # Dynamo guards those of a forward graph
         self._on_failure = on_failure
-        self._references = References(plan)
+        self._routine = routine or Routine.whole(plan)
         self._rest_in_eager = lru_cache(maxsize=16)(self._rest)
 
     def function(self, wrapper: Wrapper | None = None) -> Function:
         code = _Code(resume=self._resume, Failure=(BuildError, NotAsTraced), as_traced=as_traced)
-        inputs = [each.name for each in self._plan.graph.inputs]
-        body = []
-        for place, step in enumerate(self._plan.steps):
+        routine, body = self._routine, []
+        for place, step in enumerate(routine.steps):
             if isinstance(step, Launch):
                 launcher = self._launchers[step]
                 callee = code.constant(wrapper(step, launcher) if wrapper else launcher)
@@ -65,12 +65,15 @@ class Host:
                 body += [f"step = {place}", _check(step, code)]
             else:
                 body.append(self._line(step, code, wrapper))
-            body += _freeing(self._last_uses[place])
-        used = {name for names in self._last_uses for name in names}
+            body += _freeing(routine.last_uses[place])
+        if routine.results:
+            body.append(f"return {_tuple(_variables(routine.results))}")
+        used = {name for names in routine.last_uses for name in names}
+        inputs = (_variable(name) if name in used else "_" for name in routine.inputs)
         return code.function(
-            ["arguments", *self._plan.domain.names],
+            ["arguments", *(() if routine.results else self._plan.domain.names)],
             [
-                f"{_tuple(_variable(n) if n in used else '_' for n in inputs)} = arguments",
+                f"{_tuple(inputs)} = arguments",
                 "_ = arguments.clear()",
                 "try:",
                 *(f"    {line}" for line in body),
@@ -102,27 +105,8 @@ class Host:
         function = eager_function(operation.target)
         return _call(operation, wrapper(step, function) if wrapper else function, code)
 
-    @cached_property
-    def _last_uses(self) -> list[list[str]]:
-        """For each step, the variables that no later one needs."""
-        later: set[str] = set()
-        last_uses = []
-        for step in reversed(self._plan.steps):
-            last_uses.append([name for name in self._touched_by(step) if name not in later])
-            later.update(last_uses[-1])
-        return last_uses[::-1]
-
-    def _touched_by(self, step: Step) -> Iterable[str]:
-        if isinstance(step, Launch):
-            spare = self._references[step].inputs if step in self._references else ()
-            return dict.fromkeys(each.name for each in (*step.inputs, *step.outputs, *spare))
-        if isinstance(step, Check):
-            return step.variable.name, str(step.variable.holds)
-        sources = self._plan.graph[step.name].sources if isinstance(step, Call) else ()
-        return (step.name, *sources)
-
     def _resume(self, place: int, error: Exception, live: dict[str, Any]) -> Sequence[Any]:
-        step = self._plan.steps[place]
+        step = self._routine.steps[place]
         assert isinstance(step, Launch | Check)
         self._on_failure(step, error)
         domain = self._plan.domain
@@ -131,11 +115,11 @@ class Host:
         return self._rest_in_eager(place, sizes, names)(*map(live.__getitem__, names))
 
     def _rest(self, start: int, sizes: Sequence[int], live: Sequence[str]) -> Function:
-        code, body = _Code(), []
-        for step, freed in zip(self._plan.steps[start:], self._last_uses[start:], strict=True):
+        routine, code, body = self._routine, _Code(), []
+        for step, freed in zip(routine.steps[start:], routine.last_uses[start:], strict=True):
             if not isinstance(step, Launch):
                 body.append(self._line(step, code, None))
-            elif reference := self._references.get(step):
+            elif reference := routine.references.get(step):
                 function = code.constant(defined_by(reference.source(sizes), _OrderedAten()))
                 given = ", ".join(_variables(each.name for each in reference.inputs))
                 results = _tuple(_variables(each.name for each in reference.outputs))

@@ -13,7 +13,9 @@ from accel_backend.storage.fingerprints import fingerprint, own_source
 from accel_backend.torch_compat import is_foreign_operator, operator_definition, user_line
 
 
-def trace_key(module: GraphModule, options: Options, rules: Mapping[Any, Any]) -> str | None:
+def trace_key(
+    module: GraphModule, options: Options, frozen: tuple[int, ...], rules: Mapping[Any, Any]
+) -> str | None:
     """None if it cannot be told, and the graph must then be traced again."""
     graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
     nodes = [node for each in graphs for node in each.graph.nodes]
@@ -26,7 +28,9 @@ def trace_key(module: GraphModule, options: Options, rules: Mapping[Any, Any]) -
     # Messages name the user's lines, whose folder may differ on the machine that reads the cache.
     lines = "\n".join(os.path.basename(user_line(node)[0]) for node in nodes)
     try:
-        return fingerprint(own_source(), repr(options), dict(rules), foreign, lines, _settings())
+        return fingerprint(
+            own_source(), repr(options), frozen, dict(rules), foreign, lines, _settings()
+        )
     except Unstorable:
         return None
 

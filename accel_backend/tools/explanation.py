@@ -28,6 +28,7 @@ from accel_backend.torch_compat.tracing import (
     graph_breaks,
     through_aot_autograd,
 )
+from accel_backend.torch_compat.weights import weights_of
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -42,7 +43,7 @@ def explain(
     """
     dynamic, timed = (_own_keyword(name, fn, kwargs) for name in ("dynamic", "timed"))
     parsed = Options.parse(options)
-    recorder = _Recorder(Runtimes(parsed), Stopwatch() if timed else None)
+    recorder = _Recorder(parsed, Stopwatch() if timed else None)
     try:
         with compiled_apart(fn, recorder.backend, dynamic) as traced, graph_breaks() as breaks:
             call = partial(traced, *args, **kwargs)
@@ -70,18 +71,20 @@ def _own_keyword(name: str, fn: Callable[..., Any], kwargs: dict[str, Any]) -> A
 class _Recorder:
     """A backend that plans each graph as it is called."""
 
-    def __init__(self, runtimes: Runtimes, stopwatch: Stopwatch | None) -> None:
+    def __init__(self, options: Options, stopwatch: Stopwatch | None) -> None:
         self.plans: list[Plan] = []
         self.ranges: dict[Operation, range] = {}
         self.stopwatch = stopwatch
-        self._runtimes = runtimes
+        self._options = options
+        self._runtimes = Runtimes(options)
         self._backward: dict[Graph, tuple[int, ...]] = {}  # not yet called, with the traced sizes
         self._in_eager: dict[Graph, Function] = {}
 
     def backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         backward = partial(self._compile, is_backward=True)
+        frozen = weights_of(module, example_inputs) if self._options.frozen else ()
         return through_aot_autograd(
-            module, example_inputs, self._compile, backward, all_decompositions()
+            module, example_inputs, self._compile, backward, all_decompositions(), frozen
         )
 
     def plan_backward(self) -> list[Plan]:

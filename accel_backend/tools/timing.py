@@ -12,7 +12,9 @@ import torch
 from accel_backend.frontend.supply import load_kernels
 from accel_backend.planning.graph import Operation
 from accel_backend.planning.plan import Call, Launch, Plan
+from accel_backend.runtime.folding import Folding
 from accel_backend.runtime.host import Function, Host
+from accel_backend.runtime.routine import Routine
 
 FEWEST_CALLS, MOST_CALLS = 2, 21
 ENOUGH_SECONDS = 1.0
@@ -25,8 +27,7 @@ class Stopwatch:
 
     def run(self, plan: Plan, sizes: tuple[int, ...], arguments: list[Any]) -> Any:
         if plan not in self._functions:
-            host = Host(plan, load_kernels(plan), trusts_inputs=False)
-            self._functions[plan] = host.function(partial(self._timed, plan))
+            self._functions[plan] = self._function(plan)
         return self._functions[plan](arguments, *plan.domain.bind(sizes).values())
 
     def measure(self, call: Callable[[], object]) -> dict[Launch | Operation, float]:
@@ -41,6 +42,15 @@ class Stopwatch:
             for step, seconds in self._this_call.items():
                 samples[step].append(seconds)
         return {step: statistics.median_low(each) for step, each in samples.items()}
+
+    def _function(self, plan: Plan) -> Function:
+        """What `frozen` leaves to the first call is not timed."""
+        launchers, timed = load_kernels(plan), partial(self._timed, plan)
+        whole = Host(plan, launchers, trusts_inputs=False)
+        if not (parts := Routine.whole(plan).divided()):
+            return whole.function(timed)
+        rest = Host(plan, launchers, trusts_inputs=False, routine=parts[1])
+        return Folding(parts[0], launchers).before(rest.function(timed), whole)
 
     def _timed(
         self, plan: Plan, step: Launch | Call, function: Callable[..., Any]

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
@@ -101,6 +101,11 @@ profiled_as = torch._C._profiler._RecordFunctionFast
 has_no_memory = torch.Tensor._is_zerotensor  # as a gradient that is known to be zero
 
 
+def version_of(x: torch.Tensor) -> int:
+    """Goes up with each write in place, except in inference mode."""
+    return 0 if x.is_inference() else x._version
+
+
 def _schema(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
@@ -155,6 +160,19 @@ def is_library_operator(op: Any) -> bool:
 
 def mutates(node: Node) -> bool:
     return bool(getattr(_schema(node), "is_mutable", False))
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    formal = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = dict(zip((each.name for each in formal), args)) | dict(kwargs)
+    return [given.get(each.name) for each in formal if each.alias_info and each.alias_info.is_write]
+
+
+def is_pure_operator(op: Any) -> bool:
+    """Whether it is known that equal arguments give equal results, and that it does no more."""
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+        return False
+    return not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def finds_sizes(node: Node) -> bool:

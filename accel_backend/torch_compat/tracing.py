@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx import GraphModule
 
 from accel_backend.frontend.ties import find_ties, keep_ties_exact
+from accel_backend.torch_compat.weights import mark_frozen
 
 GraphFunction = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free tensors early
 GraphCompiler = Callable[[GraphModule], GraphFunction]
@@ -25,16 +26,20 @@ def through_aot_autograd(
     forward: GraphCompiler,
     backward: GraphCompiler,
     decompositions: Mapping[Any, Callable[..., Any]],
+    frozen: Collection[int] = (),
 ) -> Callable[..., Any]:
     """Compile the functional ATen graphs of a Dynamo graph. Input mutations stay outside them.
 
     A graph that has no backward is told, as `meta["updates"]`, which results those copy to inputs.
+    `frozen` has the places of the inputs that will not change unless the graph changes them.
     """
 
     def boxed(compiler: GraphCompiler, is_inference: bool = False) -> Callable[..., Any]:
         def compile_boxed(graph: GraphModule, _: Sequence[Any]) -> Any:
             _donate_nothing()
             graph.meta["updates"] = _updates(graph) if is_inference else ({}, set())
+            if frozen and compiler is forward:
+                mark_frozen(graph, frozen, is_inference)
             function: Any = compiler(graph)
             function._boxed_call = True
             return function
