@@ -9,6 +9,7 @@ import torch
 import accel_backend
 from accel_backend.frontend import supply
 from accel_backend.runtime import Runtimes
+from accel_backend.runtime.runs import NativeLauncher
 from accel_backend.tools.report import Report
 from tests.casekit import StableTopk, difference, fresh, observe
 from tests.interpreted import InterpretedRuntime
@@ -23,6 +24,7 @@ class Trace:
 
     plans: list = field(default_factory=list)
     ran: list = field(default_factory=list)
+    runs: list = field(default_factory=list)  # of launches that shared a native call
 
     @property
     def report(self):
@@ -31,6 +33,28 @@ class Trace:
     @property
     def fallbacks(self):
         return [fallback.op for fallback in self.report.fallbacks]
+
+
+@dataclass
+class RecordingInRuns(NativeLauncher):
+    alone: object
+    launcher: NativeLauncher
+    trace: Trace
+
+    def __call__(self, *args):
+        return self.alone(*args)
+
+    def joined(self, run, launchers):
+        joined = self.launcher.joined(
+            run, {each: launchers[each].launcher for each in run.launches}
+        )
+
+        def recorded(*args):
+            self.trace.ran += run.launches
+            self.trace.runs.append(run)
+            return joined(*args)
+
+        return recorded
 
 
 @contextlib.contextmanager
@@ -53,7 +77,9 @@ def traced():
             trace.ran.append(launch)
             return launcher(*args)
 
-        return run
+        return (
+            RecordingInRuns(run, launcher, trace) if isinstance(launcher, NativeLauncher) else run
+        )
 
     def load_and_record(plan):
         trace.plans.append(plan)

@@ -145,6 +145,16 @@ class Launch:
     in_place: tuple[tuple[int, int], ...] = ()  # the places of each output and the input that it is
 
     @property
+    def written(self) -> list[tuple[Variable, Variable]]:
+        """Each output that is an input, with that input."""
+        return [(self.outputs[new], self.inputs[old]) for new, old in self.in_place]
+
+    @property
+    def allocated(self) -> list[Variable]:
+        in_place = dict(self.in_place)
+        return [each for place, each in enumerate(self.outputs) if place not in in_place]
+
+    @property
     def ops(self) -> list[str]:
         return list(dict.fromkeys(origin.op for origin in self.origins))
 

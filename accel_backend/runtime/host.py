@@ -14,12 +14,14 @@ from accel_backend.planning.plan import Assert, Assign, Call, Check, Expression,
 from accel_backend.runtime import Launcher
 from accel_backend.runtime.checks import NotAsTraced, as_traced, assert_shape
 from accel_backend.runtime.eager import eager_function, ordered_topk
-from accel_backend.runtime.routine import Routine
+from accel_backend.runtime.routine import Routine, made_by
+from accel_backend.runtime.runs import NativeLauncher, Run, with_runs
 from accel_backend.torch_compat import aten
 
 # Takes the list of arguments, which it empties, and then the values of the domain's names.
 Function = Callable[..., Sequence[Any]]
-# Is given each launch or call with its function, and returns what to run instead.
+# Is given each launch or call with its function, and returns what to run instead. Launches then
+# run one by one.
 Wrapper = Callable[[Launch | Call, Callable[..., Any]], Callable[..., Any]]
 # Is told of a step that cannot be done as planned, and may raise.
 Listener = Callable[[Launch | Check, Exception], None]
@@ -48,24 +50,21 @@ class Host:
         self._launchers = launchers
         self._trusts_inputs = trusts_inputs  # Dynamo guards those of a forward graph
         self._on_failure = on_failure
-        self._routine = routine or Routine.whole(plan)
+        trusted = {each.name for each in plan.graph.inputs} if trusts_inputs else set()
+        self._routine, runs = with_runs(routine or Routine.whole(plan), self._is_native, trusted)
+        self._runs = {run.places.start: run for run in runs}
         self._rest_in_eager = lru_cache(maxsize=16)(self._rest)
 
     def function(self, wrapper: Wrapper | None = None) -> Function:
         code = _Code(resume=self._resume, Failure=(BuildError, NotAsTraced), as_traced=as_traced)
-        routine, body = self._routine, []
-        for place, step in enumerate(routine.steps):
-            if isinstance(step, Launch):
-                launcher = self._launchers[step]
-                callee = code.constant(wrapper(step, launcher) if wrapper else launcher)
-                given = [*_variables(each.name for each in step.inputs), *step.symbols]
-                results = _variables(each.name for each in step.outputs)
-                body += [f"step = {place}", f"{_tuple(results)} = {callee}({', '.join(given)})"]
-            elif isinstance(step, Check) and not self._is_trusted(step):
-                body += [f"step = {place}", _check(step, code)]
+        routine, body, place = self._routine, [], 0
+        while place < len(routine.steps):
+            if not wrapper and (run := self._runs.get(place)):
+                body += self._together(run, code)
+                place = run.places.stop
             else:
-                body.append(self._line(step, code, wrapper))
-            body += _freeing(routine.last_uses[place])
+                body += [*self._alone(place, code, wrapper), *_freeing(routine.last_uses[place])]
+                place += 1
         if routine.results:
             body.append(f"return {_tuple(_variables(routine.results))}")
         used = {name for names in routine.last_uses for name in names}
@@ -82,6 +81,39 @@ class Host:
                 "return resume(step, failure, locals())",
             ],
         )
+
+    def _is_native(self, launch: Launch) -> bool:
+        return isinstance(self._launchers[launch], NativeLauncher)
+
+    def _alone(self, place: int, code: "_Code", wrapper: Wrapper | None) -> list[str]:
+        step = self._routine.steps[place]
+        if isinstance(step, Launch):
+            launcher = self._launchers[step]
+            callee = code.constant(wrapper(step, launcher) if wrapper else launcher)
+            given = [*_variables(each.name for each in step.inputs), *step.symbols]
+            results = _variables(each.name for each in step.outputs)
+            return [f"step = {place}", f"{_tuple(results)} = {callee}({', '.join(given)})"]
+        if isinstance(step, Check) and not self._is_trusted(step):
+            return [f"step = {place}", _check(step, code)]
+        return [self._line(step, code, wrapper)]
+
+    def _together(self, run: Run, code: "_Code") -> list[str]:
+        """One call, and then those of the run's views that something else needs."""
+        first, routine = self._launchers[run.launches[0]], self._routine
+        assert isinstance(first, NativeLauncher)
+        callee = code.constant(first.joined(run, self._launchers))
+        given = ", ".join([*_variables(run.inputs), *self._plan.domain.names])
+        lines = [f"{_tuple(_variables(each.name for each in run.results))} = {callee}({given})"]
+        unmade = set()
+        for step in map(routine.steps.__getitem__, run.places):
+            unmade |= set(made_by(step)) - run.wanted
+            if isinstance(step, Launch):
+                pairs = ((new.name, old.name) for new, old in step.written)
+                lines += [" = ".join(_variables(pair)) for pair in pairs if pair[0] in run.wanted]
+            elif run.wanted.intersection(made_by(step)):
+                lines.append(self._line(step, code, None))
+        ended = (name for place in run.places for name in routine.last_uses[place])
+        return lines + _freeing([name for name in ended if name not in unmade])
 
     def _is_trusted(self, check: Check) -> bool:
         return self._trusts_inputs and self._plan.graph[str(check.variable.holds)].kind == "input"

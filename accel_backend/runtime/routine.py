@@ -90,8 +90,7 @@ class Routine:
 
     @cached_property
     def _written(self) -> set[str]:
-        launches = self.plan.launches
-        return {each.inputs[given].name for each in launches for _, given in each.in_place}
+        return {old.name for launch in self.plan.launches for _, old in launch.written}
 
     def _pruned(
         self, places: Sequence[int], optional: set[int], results: Iterable[str]

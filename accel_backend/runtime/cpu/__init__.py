@@ -20,6 +20,7 @@ from accel_backend.runtime.cpu.processor import (
     host_instructions,
     host_machine,
 )
+from accel_backend.runtime.cpu.runs import CpuLauncher
 from accel_backend.torch_compat import empty_strided_cpu
 from lowering.targets.base import Program
 from lowering.targets.cpu import CpuTarget
@@ -85,4 +86,5 @@ def _launcher(source: str, library: ctypes.CDLL) -> Launcher:
         "IndexOutOfRange": IndexOutOfRange,
     }
     exec(source, names)
-    return names["launch"]
+    is_recent = hasattr(library, "run_launches")  # the first saved functions lack it
+    return CpuLauncher(names["launch"], library) if is_recent else names["launch"]

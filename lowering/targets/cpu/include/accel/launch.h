@@ -10,9 +10,11 @@ enum { DONE, OUT_OF_RANGE, OUT_OF_MEMORY };
 #ifdef __SANITIZE_ADDRESS__
 void __asan_poison_memory_region(const volatile void *, size_t);
 #define GAP 256
+#define MOST_KEPT 0  // or the gaps of one launch would lie in the arrays of the next
 #else
 #define __asan_poison_memory_region(start, size)
 #define GAP 0
+#define MOST_KEPT (128 << 20)  // bytes of a block, from one call to the next
 #endif
 
 #define BYTES(type, count) ((sizeof(type) * (count) + GAP + CACHE_LINE - 1) & -CACHE_LINE)
@@ -23,6 +25,26 @@ void __asan_poison_memory_region(const volatile void *, size_t);
         scratch += BYTES(type, count);                                                            \
         taken;                                                                                    \
     })
+
+// Memory that outlives a launch, since fresh pages can cost more than the work that is done in them.
+typedef struct {
+    char *start;
+    i64 bytes;
+} block;
+
+INLINE void release(block *memory) {
+    free(memory->start);
+    *memory = (block){0};
+}
+
+// What the block held is lost.
+static NOINLINE bool reserve(block *memory, i64 bytes) {
+    if (bytes <= memory->bytes && MOST_KEPT) return true;
+    release(memory);
+    if (posix_memalign((void **)&memory->start, CACHE_LINE, bytes)) return false;
+    memory->bytes = bytes;
+    return true;
+}
 
 #ifdef _OPENMP
 int omp_get_thread_num(void);
