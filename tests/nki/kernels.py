@@ -13,6 +13,11 @@ from tests import harness
 from tests.nki.subset import check_subset
 
 NAN, INF = float("nan"), float("inf")
+CONDITIONS = {
+    "plain": {},
+    "tiled-trn1": {"chip": "trn1", "width": 24},
+    "rolled-two-cores": {"chip": "trn3", "cores": 2, "width": 24, "most_unrolled": 60},
+}
 
 
 @contextlib.contextmanager

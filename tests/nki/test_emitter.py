@@ -6,13 +6,7 @@ import pytest
 import torch
 
 from lowering.targets.nki import planning
-from tests.nki.kernels import INF, NAN, awkward, check, conditions, explain, whole
-
-CONDITIONS = {
-    "plain": {},
-    "tiled-trn1": {"chip": "trn1", "width": 24},
-    "rolled-two-cores": {"chip": "trn3", "cores": 2, "width": 24, "most_unrolled": 60},
-}
+from tests.nki.kernels import CONDITIONS, INF, NAN, awkward, check, conditions, explain, whole
 
 
 def coin(*shape):
@@ -245,7 +239,7 @@ def test_a_result_in_another_layout_can_be_written_to():
         (lambda x: x.topk(2), torch.int64, "no int64"),
         (lambda x: x * x, torch.int64, "no int64"),
         (lambda x: x * x, torch.int32, "exact only up to"),
-        (lambda x: x @ x, torch.int32, "integer matrices"),
+        (lambda x: x @ x, torch.int32, "integer matrices only of 8 bits"),
         (lambda x: x.sin(), torch.float32, "between -pi and pi"),
     ],
 )

@@ -114,6 +114,8 @@ def dynamic_range(
     core, (lower, upper) = current_core(), (0, start) if stop is None else (start, stop)
     if integer(step, "the step") < 1:
         raise refusal(f"the step must be positive, not {step}")
+    if core.timeline and any(isinstance(x, Register) and x.value is None for x in (lower, upper)):
+        lower, upper = 0, 1  # the trips depend on data, which an estimate lacks
     indices = range(_run_time_value(lower), _run_time_value(upper), step)
     core.loops.append(Loop(len(indices), kernel_site()))
     # Without data the last iteration stands for all: it is the one that could be out of bounds.
@@ -138,7 +140,7 @@ def _run_time_value(bound: int | Register) -> int:
     if not isinstance(bound, Register):
         return integer(bound, "a loop's bound or condition")
     if bound.value is None:
-        raise refusal("the register is unwritten, or depends on data that an estimate lacks")
+        raise refusal("the register was never written")
     return bound.value
 
 

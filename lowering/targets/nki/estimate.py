@@ -30,6 +30,7 @@ from lowering.ir import (
 from lowering.schedule import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import PARTITIONS, TRN2, Engine
+from lowering.targets.nki.factors import in_own_layout
 from lowering.targets.nki.instructions import ACTIVATIONS, Instruction, is_alias
 from lowering.targets.nki.layout import TileLayout, covered
 
@@ -53,11 +54,13 @@ class Estimate:
         for phase in layout.placement.phases:
             columns = layout.column_loops(phase)
             loops, issued = (*layout.row_loops, *columns), self._issued
+            fed = (*loops, *layout.feed_loops(phase))
             for value in _computed_in(phase):
-                is_streamed = any(axis in columns for axis in self._moves_along(value))
+                moving = set(self._moves_along(value)).difference(layout.row_loops)
+                is_streamed = not moving.isdisjoint(fed)
                 if is_streamed or value not in resident:
                     self._phase = phase if is_streamed else None
-                    self._add(value, layout, loops)
+                    self._add(value, layout, fed)
                     resident.add(value)
             trips = math.prod(map(layout.trips, loops))
             self.instructions.append((self._issued - issued) / trips)
@@ -69,7 +72,7 @@ class Estimate:
         self.seconds = busiest + (total - busiest) / steps + self._issued * _SECONDS_PER_INSTRUCTION
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
-    def _add(self, value: Value, layout: TileLayout, loops: Axes, steps: int = 1) -> None:
+    def _add(self, value: Value, layout: TileLayout, loops: Axes, steps: float = 1) -> None:
         if is_alias(value):
             return  # another name for a tile
         self._times = self._executions(self._moves_along(value), loops) * steps
@@ -140,23 +143,34 @@ class Estimate:
         self._issued += self._times * (transfers + 5 * len(index.lookups))
 
     def _product(self, dot: Dot, loops: Axes) -> None:
-        layout, depth = self.layout, self.layout.depth
-        loops = (*loops, *layout.looped(dot.over))
-        steps = math.ceil(layout.tiles[depth] / PARTITIONS)
-        stationary, moving = layout.factors(dot)
-        operands, stacked = layout.of_operands(dot), layout.width(layout.stacked(dot))
-        for factor, count in ((stationary, stacked), (moving, 1)):
-            for value in walk([factor]):
-                self._add(value, operands, loops, steps * count)
-            self._bytes[None] += (steps - 1) * operands.width(factor.axes) * factor.dtype.itemsize
+        layout = self.layout
         assert layout.partition
-        m, n = layout.tiles[layout.partition], operands.width(moving.axes)
-        self._times = self._executions((*dot.axes, *dot.over), loops) * stacked
+        steps = math.ceil(math.prod(layout.tiles[axis] for axis in dot.over) / PARTITIONS)
+        m, n = layout.tiles[layout.partition], layout.width(layout.columns(dot))
+        stacked, runs = layout.width(layout.stacked(dot)), 1
+        if dot.groups:  # assumed: rows that choose alike come together
+            runs = min(m, math.ceil(dot.groups.size / layout.trips(layout.partition)) + 1)
+        stationary, moving = layout.factors(dot)
+        for factor, width, count in ((stationary, m, 1.0 * stacked), (moving, n, 1.0 * runs)):
+            own, axes = layout.of_factor(dot, factor), factor.value.axes
+            if dot.groups in axes:  # each tile of rows loads its own matrices
+                count *= self._executions(dot.axes, loops) / self._executions(axes, loops)
+            pieces = math.ceil(layout.tiles[factor.across] / PARTITIONS)
+            for value in () if factor.is_on_chip else walk([factor.value]):
+                self._add(value, own, loops, pieces * count)
+            held = steps if factor.is_turned else steps - 1
+            self._bytes[None] += held * width * factor.value.dtype.itemsize
+            if factor.is_turned:
+                self._times = self._executions(axes, loops) * count * pieces * steps
+                rows = min(width, PARTITIONS)
+                self._work(Engine.tensor, costs.transpose_cycles(rows, PARTITIONS))
+                self._work(Engine.scalar, rows)
+        self._times = self._executions((*dot.axes, *dot.over), loops) * stacked * runs
         pieces = math.ceil(n / MATMUL_COLUMNS)
         cycles = costs.matmul_cycles(m, n, float32=dot.left.dtype == torch.float32)
         self._work(Engine.tensor, steps * cycles, steps * pieces)
         self._work(Engine.scalar, n, pieces)
-        self._bytes[self._phase] += 4 * n * stacked
+        self._bytes[self._phase] += 4 * n * (stacked + bool(dot.groups))
 
     def _search(self, topk: TopK) -> None:
         """Follows the library's routine, which searches the groups of a long row first."""
@@ -185,7 +199,8 @@ class Estimate:
 
     def _moves_along(self, value: Value) -> Axes:
         along = value.over if isinstance(value, Carry) else self.layout.placement.pieces(value)
-        return (*covered(value), *along)
+        depth = value.over if isinstance(value, Dot) else ()
+        return (*covered(value), *along, *depth)
 
     def _executions(self, axes: Iterable[Axis], loops: Axes) -> float:
         """A value is computed inside the innermost loop that it depends on."""
@@ -198,11 +213,11 @@ class Estimate:
 
 
 def _computed_in(phase: Phase) -> list[Value]:
-    """A product stands for its factors too."""
+    """A product stands for the factors that have a layout apart."""
     made = {member for each in (phase, *phase.upstream()) for member in each.members}
 
     def is_earlier(value: Value) -> bool:
         return isinstance(value, Stage) and value not in made
 
-    reached = walk(phase.members, stop=lambda value: isinstance(value, Dot) or is_earlier(value))
+    reached = in_own_layout(phase.members, is_earlier)
     return [value for value in reached if not is_earlier(value)]

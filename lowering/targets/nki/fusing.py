@@ -11,9 +11,10 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Broadcast, Const, Dot, Kernel, Store, Value, walk
+from lowering.ir import Axes, Broadcast, Const, Dot, Kernel, Store, Value
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import unbroadcast
+from lowering.targets.nki.factors import Factor, in_own_layout, taken_on_chip
 from lowering.targets.nki.instructions import (
     ACTIVATIONS,
     ARITHMETIC,
@@ -78,15 +79,18 @@ class _Fuser:
     def __init__(self, roots: Sequence[Value], layout: TileLayout) -> None:
         self.rewrite = Rewriter(change=self._change)
         self._layout = layout
-        values = walk(roots, stop=lambda value: isinstance(value, Dot))
-        self._uses = Counter(x for v in values if not isinstance(v, Dot) for x in v.operands)
+        self._uses = Counter(
+            operand
+            for value in in_own_layout(roots)
+            for operand in (taken_on_chip(value) if isinstance(value, Dot) else value.operands)
+        )
+        self._factors: dict[tuple[Factor, Axes], Value] = {}
 
     def _change(self, old: Value, new: Value) -> Value:
         match old, new:
             case Dot(), Dot():
-                layout = self._layout.of_operands(old)
-                left, right = (_Fuser([x], layout).rewrite(x) for x in old.factors)
-                return replace(new, left=left, right=right)
+                fused = {x.value: self._factor(old, x) for x in self._layout.factors(old)}
+                return replace(new, left=fused[old.left], right=fused[old.right])
             case _, Store(value=Broadcast(Instruction("pack") as packed, along)):
                 # A view cannot repeat the pairs of words of an int64.
                 return replace(new, value=packed.map_parts(lambda limb: Broadcast(limb, along)))
@@ -100,6 +104,15 @@ class _Fuser:
                 return self._arithmetic(old, new)
         return new
 
+    def _factor(self, dot: Dot, factor: Factor) -> Value:
+        """Products that have a factor in common still do afterwards."""
+        if factor.is_on_chip:
+            return self.rewrite(factor.value)
+        if (factor, dot.over) not in self._factors:
+            fuser = _Fuser([factor.value], self._layout.of_factor(dot, factor))
+            self._factors[factor, dot.over] = fuser.rewrite(factor.value)
+        return self._factors[factor, dot.over]
+
     def _rounded(self, source: Value, dtype: torch.dtype) -> Value | None:
         """Any instruction can round its result as it writes it."""
         fused = self.rewrite(source)
@@ -107,7 +120,7 @@ class _Fuser:
             return None
         if isinstance(fused, Dot) and dtype.is_floating_point:
             is_summed_in_tile = self._layout.looped(fused.over)
-            return None if is_summed_in_tile else RoundedDot(fused.over, *fused.factors, type=dtype)
+            return None if is_summed_in_tile else RoundedDot(**fused.parts, type=dtype)
         if isinstance(fused, Activation):
             return replace(fused, type=dtype, may_sum=False)
         return replace(fused, type=dtype) if isinstance(fused, Arithmetic) else None

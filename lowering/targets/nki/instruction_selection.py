@@ -1,5 +1,6 @@
 """Instruction selection: rewrites a kernel with the operators and types that the chip has."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
@@ -11,8 +12,16 @@ from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
 from lowering.ir.dtypes import HALVES, extremes
 from lowering.refusal import Refusal
 from lowering.targets.nki import bits
+from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.floats import Floats
-from lowering.targets.nki.instructions import Columns, Numbering, Recalled, stored_as, words
+from lowering.targets.nki.instructions import (
+    Columns,
+    IntegerDot,
+    Numbering,
+    Recalled,
+    stored_as,
+    words,
+)
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
 from lowering.targets.nki.regular import extent, without_gaps, without_limits
 
@@ -22,6 +31,7 @@ _NAMES = {
     **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"},
     **{"gt": "greater", "ge": "greater_equal", "add": "add", "sub": "subtract", "mul": "multiply"},
 }
+_WHOLE_BFLOAT16 = 256  # it holds every whole number up to this
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
 
 
@@ -37,8 +47,6 @@ class SelectedKernel:
 def check_value(value: Value) -> None:
     if value.dtype == torch.float64:
         raise Refusal("the chip has no float64")
-    if isinstance(value, ir.Dot) and not value.dtype.is_floating_point:
-        raise Refusal("the chip has no product of integer matrices")
     if isinstance(value, ir.Map) and value.op in ("sin", "cos"):
         raise Refusal("the chip's sine is valid only between -pi and pi, and it has no cosine")
 
@@ -117,9 +125,8 @@ class _Selector:
                 return self._topk(value)
             case ir.Positions(topk):
                 return i.unpack(f.intern(Columns(self.searches[topk])), 0, volume(topk.over) - 1)
-            case ir.Dot(over):
-                left, right = (f.convert(results[x][0], x.dtype) for x in value.factors)
-                return (f.intern(ir.Dot(over, left, right)),)
+            case ir.Dot():
+                return self._product(value)
             case ir.Piece(source):
                 return (f.intern(replace(value, value=results[source][0])),)
             case ir.Previous(piece, number):
@@ -218,6 +225,22 @@ class _Selector:
         if op in _NAMES:
             return (i.compare(_NAMES[op], x, y),)
         raise Refusal(f"the chip has no {op} of integers")
+
+    def _product(self, dot: ir.Dot) -> Limbs:
+        f, i = self.f, self.i
+        choice = dot.choice and f.convert(i.as_float(self.results[dot.choice]), torch.float32)
+        if dot.dtype.is_floating_point:
+            left, right = (f.convert(self.results[x][0], x.dtype) for x in dot.factors)
+            return (f.intern(ir.Dot(dot.over, left, right, dot.groups, choice)),)
+        reaches = [max(map(abs, i.span(self.results[x]))) for x in dot.factors]
+        term, depth = math.prod(reaches), volume(dot.over)
+        if max(reaches) > _WHOLE_BFLOAT16 or term * depth >= 2**31:
+            raise Refusal("the chip multiplies integer matrices only of 8 bits, into 32")
+        left, right = (f.convert(self.results[x][0], torch.bfloat16) for x in dot.factors)
+        parts = dot.over, left, right, dot.groups, choice
+        is_exact = term * depth <= EXACT
+        sums = ir.Dot(*parts) if is_exact else IntegerDot(*parts, EXACT // (term * PARTITIONS))
+        return i.wrap(i.unpack(f.intern(sums), -term * depth, term * depth), dot.dtype)
 
     def _checked(self, x: Limbs, size: int) -> Value:
         f = self.f

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Iota, Map, Piece, Positions, Previous, Reduce, Value
+from lowering.ir import Dot, Iota, Map, Piece, Positions, Previous, Reduce, Value
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
@@ -74,6 +74,17 @@ class Recalled(Previous):
     @cached_property
     def dtype(self) -> torch.dtype:
         return torch.float32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IntegerDot(Dot):
+    """A product of whole numbers, whose sums float32 holds exactly only for so many matmuls."""
+
+    steps: int = 1
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return torch.int32
 
 
 def is_alias(value: Value) -> bool:

@@ -23,11 +23,13 @@ from lowering.ir import (
     Value,
     ordered,
     volume,
+    walk,
     without,
 )
 from lowering.ir.rewrite import Rewriter
 from lowering.schedule import Phase, Placement
 from lowering.targets.nki.chips import MAX_SEARCH_WIDTH, PARTITIONS
+from lowering.targets.nki.factors import Factor, factors, in_own_layout, longest
 
 MOST_FREE_AXES = 3
 MOST_LOOKUPS = 64  # in a tile's row: each takes a transfer of its own
@@ -53,16 +55,20 @@ class TileLayout:
         rows = sorted(self.kernel.rows, key=lambda axis: axis is self.partition)
         return self.looped(rows)
 
-    @property
-    def depth(self) -> Axis:
-        """The axis that lies across the partitions in the operands of the product."""
-        (dot,) = self.kernel.dots
-        return _depth(dot)
+    def may_share(self, axis: Axis) -> bool:
+        """Whether the cores can take different pieces of a row axis."""
+        # They must make the same trips, and those of a grouped product follow its rows' choices.
+        return not any(dot.choice and axis in dot.choice.axes for dot in self.kernel.dots)
 
     def column_loops(self, phase: Phase) -> Axes:
         """A search takes its pieces in the order in which it counts positions."""
         searched = [a for each in phase.members if isinstance(each, TopK) for a in each.over]
         return self.looped(dict.fromkeys([*searched, *self.placement.passed_over(phase)]))
+
+    def feed_loops(self, phase: Phase) -> Axes:
+        """The loops of the stages that are made tile by tile for a phase."""
+        passed = (axis for feed in phase.upstream() for axis in self.placement.passed_over(feed))
+        return without(self.looped(dict.fromkeys(passed)), self.column_loops(phase))
 
     def looped(self, axes: Iterable[Axis]) -> Axes:
         return tuple(axis for axis in axes if self.tiles[axis] < axis.size)
@@ -77,17 +83,20 @@ class TileLayout:
     def width(self, axes: Axes) -> int:
         return math.prod(self.tiles[axis] for axis in self.free(axes))
 
-    def factors(self, dot: Dot) -> tuple[Value, Value]:
-        """The stationary operand, whose rows become the partitions, and the moving one."""
-        return (dot.left, dot.right) if self.partition in dot.left_axes else (dot.right, dot.left)
+    def factors(self, dot: Dot) -> tuple[Factor, Factor]:
+        assert self.partition
+        return factors(dot, self.partition)
 
     def stacked(self, dot: Dot) -> Axes:
-        """The stationary operand's other axes. Each position on them takes a matmul of its own."""
-        return self.free(without(self.factors(dot)[0].axes, dot.over))
+        """The stationary factor's other axes. Each position on them takes a matmul of its own."""
+        return self.free(without(self.factors(dot)[0].value.axes, dot.over))
 
-    def of_operands(self, dot: Dot) -> "TileLayout":
+    def columns(self, dot: Dot) -> Axes:
+        return without(dot.axes, self.factors(dot)[0].value.axes)
+
+    def of_factor(self, dot: Dot, factor: Factor) -> "TileLayout":
         tiles = {**self.tiles, **dict.fromkeys(self.stacked(dot), 1)}
-        return replace(self, partition=self.depth, tiles=tiles)
+        return replace(self, partition=factor.across, tiles=tiles)
 
     def is_transposed(self, load: Load) -> bool:
         """Whether memory runs across the partitions, in a way that a DMA transpose takes."""
@@ -106,26 +115,31 @@ class TileLayout:
 
 def layouts(kernel: Kernel) -> Iterator[Iterator[TileLayout]]:
     """Families of layouts. Each goes from the widest tiles to the narrowest."""
-    dot = next(iter(kernel.dots), None)
-    is_rowwise = any(isinstance(value, Gather) for value in kernel.values)
+    dots, is_rowwise = kernel.dots, any(isinstance(value, Gather) for value in kernel.values)
+    deepest = max((volume(dot.over) for dot in dots), default=0)
     for row in kernel.rows:
-        if dot and row in (*dot.left_axes, *dot.right_axes):
+        if dots and all(row in _sides(dot) for dot in dots):
             for packs_rows in {False, not is_rowwise}:
-                for depth in {_depth(dot).size, min(_depth(dot).size, DEPTH_TILE)}:
+                for depth in {deepest, min(deepest, DEPTH_TILE)}:
                     yield _family(kernel, row, packs_rows, depth)
-        elif not dot:
+        elif not dots:
             yield _family(kernel, row, packs_rows=False)
             if not is_rowwise and len(kernel.rows) > 1:
                 yield _family(kernel, row, packs_rows=True)
             if not is_rowwise and row.size >= 2 * PARTITIONS:
                 yield _family(*_folded(kernel, row), packs_rows=True)
-    if not kernel.rows and not dot:
+    if not kernel.rows and not dots:
         yield _family(kernel, None, packs_rows=False)
 
 
 def covered(value: Value) -> Axes:
     """The axes that computing a value runs over."""
     return (*value.value.axes, *value.over) if isinstance(value, Reduce | TopK) else value.axes
+
+
+def _sides(dot: Dot) -> Axes:
+    """The axes that can lie across the partitions of a product's result."""
+    return dot.choice.axes if dot.choice else (*dot.left_axes, *dot.right_axes)
 
 
 def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis]:
@@ -147,7 +161,7 @@ def _family(
 ) -> Iterator[TileLayout]:
     """With `packs_rows`, a tile may hold several rows in each partition."""
     order, placement = _memory_order(kernel), Placement(kernel)
-    fixed = _fixed_tiles(kernel, partition, depth)
+    fixed = _fixed_tiles(placement, partition, order, depth)
     if fixed is None:
         return
     if not packs_rows:
@@ -155,11 +169,11 @@ def _family(
     searched = [a for s in kernel.stages if isinstance(s, TopK) for a in reversed(s.over)]
     columns = without(reversed(order), kernel.rows)
     by_priority = without(dict.fromkeys([*searched, *columns, *reversed(order)]), fixed)
-    across = (partition, *(axis for dot in kernel.dots for axis in dot.over))
-    shapes = {frozenset(covered(value)).difference(across) for value in kernel.values}
+    computed = list(_computed(kernel, partition))
+    shapes = {frozenset(covered(value)).difference(apart) for value, apart in computed}
     lookups = {
-        frozenset(axis for found in value.index.lookups for axis in found.axes).difference(across)
-        for value in kernel.values
+        frozenset(axis for found in value.index.lookups for axis in found.axes).difference(apart)
+        for value, apart in computed
         if isinstance(value, Load)
     }
     searches = {
@@ -183,20 +197,54 @@ def _family(
         previous = tiles
 
 
-def _fixed_tiles(kernel: Kernel, partition: Axis | None, depth: int) -> dict[Axis, int] | None:
+def _computed(kernel: Kernel, partition: Axis | None) -> Iterator[tuple[Value, Axes]]:
+    """Each value, and the axes of it that do not widen its tile."""
+    own = tuple(filter(None, [partition]))
+    yield from ((value, own) for value in in_own_layout(kernel.stores))
+    for dot in kernel.dots:
+        assert partition
+        stationary, moving = factors(dot, partition)
+        rows = without(stationary.value.axes, dot.over)
+        for factor in (each for each in (stationary, moving) if not each.is_on_chip):
+            yield from ((value, (factor.across, *rows)) for value in walk([factor.value]))
+
+
+def _fixed_tiles(
+    placement: Placement, partition: Axis | None, order: Axes, depth: int
+) -> dict[Axis, int] | None:
     """The tile sizes that leave no choice, or None if they conflict."""
-    kept = (axis for stage in kernel.stages if stage not in kernel.dots for axis in stage.axes)
+    kernel = placement.kernel
+    kept = (axis for stage in placement.resident for axis in stage.axes)
     gathered = (axis for value in kernel.values if isinstance(value, Gather) for axis in value.over)
     tiles = {axis: axis.size for axis in without((*kept, *gathered), kernel.rows)}
     for dot in kernel.dots:
-        stationary = dot.left if partition in dot.left_axes else dot.right
-        singly = (*dot.over, *dot.batch_axes, *(a for a in kernel.rows if a in stationary.axes))
-        if any(axis in tiles for axis in singly):
+        assert partition
+        singly = _taken_singly(dot, placement, partition)
+        if any(tiles.get(axis, 1) > 1 for axis in singly):
             return None
-        tiles |= dict.fromkeys(singly, 1) | {_depth(dot): depth}
+        tiles |= dict.fromkeys(singly, 1)
+    for dot in kernel.dots:
+        # The depth of a factor from other stages is cut as those are.
+        if partition and not factors(dot, partition)[0].is_on_chip:
+            room = depth
+            for axis in (axis for axis in reversed(order) if axis in dot.over):
+                room = max(1, room // tiles.setdefault(axis, min(axis.size, room)))
     if partition:
         tiles[partition] = min(partition.size, PARTITIONS)
     return tiles
+
+
+def _taken_singly(dot: Dot, placement: Placement, partition: Axis) -> Axes:
+    """The axes of which a tile of the product has one position."""
+    stationary, moving = factors(dot, partition)
+    rows = without(stationary.value.axes, (*dot.over, partition))
+    if dot in placement.tiled and not stationary.is_on_chip:  # then others can be stacked
+        rows = tuple(axis for axis in rows if axis in (*placement.kernel.rows, *dot.batch_axes))
+    columns = without(dot.axes, (*stationary.value.axes, moving.across)) if moving.is_turned else ()
+    depth = (
+        () if stationary.is_turned and moving.is_turned else without(dot.over, [longest(dot.over)])
+    )
+    return (*rows, *columns, *depth, *filter(None, [dot.groups]))
 
 
 def _room(shape: frozenset[Axis], tiles: Mapping[Axis, int], width: int) -> int:
@@ -237,8 +285,6 @@ def _memory_order(kernel: Kernel) -> Axes:
         return abs(next(filter(None, (access.index.stride(axis) for access in accesses)), 0))
 
     reduced = (axis for stage in kernel.stages for axis in stage.over)
-    return tuple(sorted(ordered((*kernel.axes, *kernel.rows, *reduced)), key=stride, reverse=True))
-
-
-def _depth(dot: Dot) -> Axis:
-    return max(dot.over, key=lambda axis: axis.size)
+    groups = (dot.groups for dot in kernel.dots if dot.groups)  # which only runs visit
+    axes = without(ordered((*kernel.axes, *kernel.rows, *reduced)), groups)
+    return tuple(sorted(axes, key=stride, reverse=True))

@@ -93,7 +93,6 @@ def _best_layout(kernel: Kernel) -> Estimate:
 
 def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
     layout = estimate.layout
-    kernel = layout.kernel
     unrolled: dict[Axis, int] = {}
 
     def unroll(loops: Axes, instructions: float) -> float:
@@ -111,7 +110,7 @@ def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
 
     body = 0.0
     for phase, instructions in zip(layout.placement.phases, estimate.instructions, strict=True):
-        depth = layout.looped(a for dot in kernel.dots if phase.is_fed_by(dot) for a in dot.over)
+        depth = layout.feed_loops(phase)
         instructions /= math.prod(map(layout.trips, depth))
         body += unroll((*layout.column_loops(phase), *depth), instructions)
     unroll(layout.row_loops, body)

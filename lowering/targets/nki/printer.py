@@ -2,42 +2,37 @@
 
 from typing import Any
 
-import torch
-
 from lowering.ir import Buffer, Dot, Stage
 from lowering.loops import (
     Fetch,
     Finish,
     Loop,
     LoopKernel,
-    Multiply,
     Note,
     Recall,
-    Section,
     Start,
     Update,
-    Window,
     Write,
     statements,
 )
 from lowering.schedule import Array, Vector
-from lowering.sizes import Size, as_python, is_static, product, symbol
+from lowering.sizes import Size, as_python, is_static, symbol
 from lowering.targets.nki import transfers
-from lowering.targets.nki.code import Code, Tile
-from lowering.targets.nki.elementwise import ElementwisePrinter
-from lowering.targets.nki.schedule import NkiSchedule, Rolled
+from lowering.targets.nki.code import Code
+from lowering.targets.nki.products import ProductPrinter
+from lowering.targets.nki.schedule import FactorTiles, NkiSchedule, Rolled
 from lowering.targets.nki.stages import row_summed, start_stage
 from lowering.targets.nki.text import call
 
 
-class Printer(ElementwisePrinter):
+class Printer(ProductPrinter):
     def __init__(self, schedule: NkiSchedule, loops: LoopKernel, tf32: bool) -> None:
         code = Code(schedule.layout)
         updates = [each for each in statements(loops.body) if isinstance(each, Update)]
-        super().__init__(code, row_summed(updates, code))
-        self._row_loops, self._tf32 = schedule.program, tf32
+        super().__init__(code, row_summed(updates, code), tf32)
+        self._row_loops = schedule.program
         buffers, names = (*schedule.inputs, *loops.kernel.outputs), schedule.kernel.buffer_names
-        self._names: dict[Buffer | Array, str] = dict(zip(buffers, names.values(), strict=True))
+        self._names = dict(zip(buffers, names.values(), strict=True))
         self._stages: dict[Stage, Any] = {}
 
     def note(self, note: Note) -> None:
@@ -47,6 +42,7 @@ class Printer(ElementwisePrinter):
         """The cores share out the outermost loop over rows."""
         constraint = loop.level.constraint
         shares = constraint in self._row_loops and not self.code.frame.is_shared_out
+        shares &= self.code.frame.layout.may_share(constraint.axis)
         (self._roll if isinstance(constraint, Rolled) else self._unroll)(loop, shares)
 
     def _unroll(self, loop: Loop, shares: bool) -> None:
@@ -100,60 +96,30 @@ class Printer(ElementwisePrinter):
         with self.code.framed(known=known, partitions=partitions, **changes):
             self.visit(loop.body)
 
-    def section(self, section: Section) -> None:
-        """A factor of a product is a list of tiles, which have its depth across the partitions."""
-        if not section.sweep.writes:
-            return self.visit(section.body)
-        code, (depth,), ((place, _),) = self.code, section.steps, section.sweep.writes
-        assert isinstance(place.memory, Array)
-        name = self._names[place.memory] = code.name(place.memory.name)
-        code(f"{name} = []")
-        (dot,) = code.frame.layout.kernel.dots
-        partitions = code.settle(depth.valid) if depth.counter == 0 else depth.constraint.size
-        with code.framed(layout=code.frame.layout.of_operands(dot), partitions=partitions):
-            self.visit(section.body)
-
     def fetch(self, fetch: Fetch) -> None:
         code, memory, result = self.code, fetch.window.place.memory, fetch.result
         if isinstance(memory, Buffer):
             self.tiles[result] = transfers.load(code, fetch, self._names[memory], self.tiles)
         else:
-            shape = code.shape(result.sequences, tuple(fetch.window.address.spans))
-            self.tiles[result] = Tile(self._names[memory], memory.dtype, shape, code.frame)
+            self.tiles[result] = self.array_tile(fetch.window, result)
 
     def write(self, write: Write) -> None:
         code, memory, tile = self.code, write.window.place.memory, self.tiles[write.source]
-        shape, name = code.shape(write.source.sequences), self._names[memory]
-        if isinstance(memory, Buffer):
-            if set(tile.shape) != set(shape):
-                tile = code.converted(tile, tile.dtype, shape)
-            return transfers.store(code, name, memory, write.window.address, tile)
-        operand = source = code.view(code.converted(tile, memory.dtype, shape))
-        if self._tf32 and memory.dtype == torch.float32:
-            operand += ".view(nl.tfloat32)"
-            code.issue("tensor_copy", operand, source)
-        code(f"{name}.append({operand})")
+        if isinstance(memory, FactorTiles):
+            return self.write_factor(memory, write.source)
+        if isinstance(memory, Array):
+            self.arrays[memory] = code.view(tile)
+            return
+        shape = code.shape(write.source.sequences)
+        if set(tile.shape) != set(shape):
+            tile = code.converted(tile, tile.dtype, shape)
+        transfers.store(code, self._names[memory], memory, write.window.address, tile)
 
     def start(self, start: Start) -> None:
-        code, state = self.code, start.state
-        if not isinstance(state.stage, Dot):
-            self._stages[state.stage] = start_stage(state, self)
-            return
-        sums = state.sweep.results[state.stage][0].memory
-        assert isinstance(sums, Array)
-        self._names[sums] = code.declare(sums.name, sums.dtype, code.settle(sums.count))
-        if state.is_carried:
-            code.issue("memset", self._names[sums], "0.0")
-
-    def multiply(self, multiply: Multiply) -> None:
-        code, state, sums = self.code, multiply.state, multiply.sums
-        assert state.mapping and sums and isinstance(sums.place.memory, Array)
-        result, start = self._name_of(sums), code.settle(sums.address.access.offset)
-        width = product(state.mapping.accumulator[axis].valid for axis in state.mapping.columns)
-        if width != sums.place.memory.count:
-            result += f"[:, nl.ds({as_python(start)}, {as_python(code.settle(width))})]"
-        factors = self._name_of(multiply.first), self._name_of(multiply.second)
-        code(call("matmul", result, *factors, add=str(state.is_carried)))
+        if isinstance(start.state.stage, Dot):
+            self.start_product(start.state)
+        else:
+            self._stages[start.state.stage] = start_stage(start.state, self)
 
     def recall(self, recall: Recall) -> None:
         self.tiles[recall.result] = self._stages[recall.state.stage].recall(recall.number)
@@ -164,10 +130,6 @@ class Printer(ElementwisePrinter):
     def finish(self, finish: Finish) -> None:
         for result in finish.results:
             self.tiles[result] = self._stages[finish.state.stage].result(result.value)
-
-    def _name_of(self, operand: object) -> str:
-        assert isinstance(operand, Window)
-        return self._names[operand.place.memory]
 
 
 def _has_rolled_loop(loop: Loop) -> bool:

@@ -35,6 +35,11 @@ def without_limits(kernel: Kernel) -> Kernel:
 
     def mask(_: Value, stage: Value) -> Value:
         match stage:
+            case ir.Dot(over, left, right) if whole in over:
+                left, right = (
+                    ir.Map("where", (is_own, x, ir.Const(0, x.dtype))) for x in (left, right)
+                )
+                return replace(stage, left=left, right=right)
             case ir.Reduce(over, value, ir.SUM) if whole in over:
                 filler: float = 0
             case ir.TopK(over, value, rank, largest) if whole in over and rank:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from lowering.ir import Axes, Buffer, Dot, Kernel, Value, without
+from lowering.ir import Axes, Buffer, Dot, Index, Kernel, Value
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.schedule import (
     Array,
@@ -14,13 +14,15 @@ from lowering.schedule import (
     Phase,
     Place,
     Placement,
+    Runs,
     Schedule,
     Sweep,
     Tiling,
     Vector,
 )
-from lowering.sizes import contiguous_strides, product
+from lowering.sizes import Size, contiguous_strides, product
 from lowering.targets.nki.chips import PARTITIONS
+from lowering.targets.nki.factors import Factor, longest
 from lowering.targets.nki.fusing import fuse_instructions
 from lowering.targets.nki.layout import TileLayout
 
@@ -31,43 +33,84 @@ class Rolled(Tiling):
     label = "block"
 
 
+@dataclass(frozen=True, eq=False)
+class FactorTiles(Array):
+    """A factor of a product: a list of tiles, one for each step of the matrix unit."""
+
+    layout: TileLayout  # in which it is computed
+    is_turned: bool
+    depth: Size  # of all the tiles together
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NkiSchedule(Schedule):
     layout: TileLayout
     inputs: tuple[Buffer, ...]  # as the selected instructions read those of the kernel
 
     def arrange(self, phase: Phase) -> Pass:
-        plain, first = super().arrange(phase), phase.members[0]
-        if isinstance(first, Dot):
-            tiles = (*plain.tiles, *self._stacked(first))
-            return replace(plain, tiles=tiles, sweeps=(self._products[first],))
-        reads: dict[Value, Place] = {d: sweep.results[d][0] for d, sweep in self._products.items()}
-        return replace(plain, sweeps=(Sweep(phase.members, reads=reads),))
+        plain = super().arrange(phase)
+        dots = [member for member in phase.members if isinstance(member, Dot)]
+        others = tuple(member for member in phase.members if member not in dots)
+        sweeps = [self._products[dot] for dot in dots]
+        sweeps += [Sweep(others, reads=self._sums)] if others else []
+        tiles = (*plain.tiles, *(step for dot in dots for step in self._stacked(dot)))
+        arranged = replace(plain, tiles=tiles, sweeps=tuple(sweeps))
+        return self._in_runs(arranged, dots[0]) if dots and dots[0].groups else arranged
+
+    def _in_runs(self, plain: Pass, dot: Dot) -> Pass:
+        """The rows serve every run, unless they have to be taken a piece of the depth at a time."""
+        (sweep,), rows = plain.sweeps, self.layout.partition
+        assert dot.choice and rows
+        count, index = _dense((rows,), Indexing(self.constraints))
+        place = Place(Array("choices", dot.choice.dtype, count), index)
+        copies = [Sweep(reads=self._sums, writes=((place, dot.choice),))]
+        copies += [] if plain.tiles else sweep.copies[:1]
+        return replace(
+            plain,
+            tiles=(*plain.tiles, Runs(rows, self.layout.tiles[rows], dot)),
+            sweeps=(replace(sweep, reads={**sweep.reads, dot.choice: place}),),
+            copies=tuple(copies),
+        )
+
+    @cached_property
+    def _sums(self) -> dict[Value, Place]:
+        """Where each product is left."""
+        layout, tile = self.layout, Indexing(self.constraints)
+        places: dict[Value, Place] = {}
+        for dot in self.matrix_units:
+            axes = (*layout.stacked(dot), *layout.free(layout.columns(dot)))
+            count, index = _dense(axes, tile)
+            places[dot] = Place(Array("dot", dot.dtype, count), index)
+        return places
 
     @cached_property
     def _products(self) -> dict[Dot, Sweep]:
-        """One sweep for all the passes that a product feeds, so that they share its operands."""
-        return {dot: self._product(dot) for dot in self.matrix_units}
+        """One sweep for all the passes that a product feeds, and one copy of a common factor."""
+        made: dict[tuple[Factor, Axes], Sweep] = {}
+        sweeps = {}
+        for dot in self.matrix_units:
+            named = zip(("stationary", "moving"), self.layout.factors(dot), strict=True)
+            copies = tuple(
+                made.setdefault((factor, dot.over), self._copy(name, dot, factor))
+                for name, factor in named
+            )
+            reads = {value: place for copy in copies for place, value in copy.writes}
+            results = {dot: (self._sums[dot],)}
+            sweeps[dot] = Sweep((dot,), (), reads, results=results, copies=copies, in_place=True)
+        return sweeps
 
-    def _product(self, dot: Dot) -> Sweep:
-        """Each factor is copied to a list of tiles, one for each step of the matrix unit."""
-        layout, tile = self.layout, Indexing(self.constraints)
-        step, (stationary, moving) = tile.within(self._stacked(dot)), layout.factors(dot)
-
-        def place(name: str, value: Value, axes: Axes, piece: Indexing) -> Place:
-            shape = [piece[axis].valid for axis in axes]
-            index = piece.relative(axes, contiguous_strides(shape))
-            return Place(Array(name, value.dtype, product(shape)), index)
-
-        reads = {
-            stationary: place("stationary", stationary, stationary.axes, step),
-            moving: place("moving", moving, moving.axes, step),
-        }
-        depth = self.matrix_units[dot].depth
-        copies = tuple(Sweep(steps=depth, writes=((at, x),)) for x, at in reads.items())
-        columns = layout.free(without(moving.axes, dot.over))
-        result = place("dot", dot, (*layout.stacked(dot), *columns), tile)
-        return Sweep((dot,), (), reads, results={dot: (result,)}, copies=copies, in_place=True)
+    def _copy(self, name: str, dot: Dot, factor: Factor) -> Sweep:
+        value, layout = factor.value, self.layout
+        piece = Indexing(self.constraints).within(self._stacked(dot))
+        count, index = _dense(value.axes, piece)
+        depth = product(piece[axis].valid for axis in dot.over)
+        own = layout.of_factor(dot, factor)
+        tiles = FactorTiles(name, value.dtype, count, own, factor.is_turned, depth)
+        writes = ((Place(tiles, index), value),)
+        if factor.is_on_chip:
+            return Sweep(reads=self._sums, writes=writes)
+        step = Vector(factor.across, min(PARTITIONS, layout.tiles[factor.across]))
+        return Sweep(steps=() if factor.across is layout.partition else (step,), writes=writes)
 
     def _stacked(self, dot: Dot) -> list[Vector]:
         return [Vector(axis, 1) for axis in self.layout.stacked(dot)]
@@ -85,11 +128,17 @@ def schedule_of(
     return NkiSchedule(kernel, constraints, placement, units, layout=layout, inputs=inputs)
 
 
+def _dense(axes: Axes, piece: Indexing) -> tuple[Size, Index]:
+    """The elements of a piece, and an index that packs them."""
+    shape = [piece[axis].valid for axis in axes]
+    return product(shape), piece.relative(axes, contiguous_strides(shape))
+
+
 def _matrix_unit(dot: Dot, layout: TileLayout) -> MatrixUnit:
     assert layout.partition
-    stationary, _ = layout.factors(dot)
+    depth = longest(dot.over)
     return MatrixUnit(
         rows=(Vector(layout.partition, layout.tiles[layout.partition]),),
-        columns=tuple(Vector(a, layout.tiles[a]) for a in without(dot.axes, stationary.axes)),
-        depth=(Vector(layout.depth, min(PARTITIONS, layout.tiles[layout.depth])),),
+        columns=tuple(Vector(axis, layout.tiles[axis]) for axis in layout.columns(dot)),
+        depth=(Vector(depth, min(PARTITIONS, layout.tiles[depth])),),
     )

@@ -24,6 +24,7 @@ class NkiTarget(Target):
     name = "nki"
     limits = LIMITS
     static_shapes = True
+    grouped_products = True
 
     def __init__(self, tf32: bool = False) -> None:
         self._tf32 = tf32  # whether the operands of float32 products may be rounded to it
@@ -68,8 +69,9 @@ def launchable(program: Program, device: str, cores: int) -> str:
 
 
 def _describe_axes(layout: TileLayout) -> list[str]:
-    depth = layout.depth if layout.kernel.dots else None
-    places = {layout.partition: ", across the partitions", depth: ", contracted"}
+    places = {axis: ", contracted" for dot in layout.kernel.dots for axis in dot.over}
+    if layout.partition:
+        places[layout.partition] = ", across the partitions"
     return [
         f"{axis.name}: {axis.size}"
         + (f" in tiles of {layout.tiles[axis]}" if layout.looped([axis]) else "")

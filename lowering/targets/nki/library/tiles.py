@@ -1,24 +1,7 @@
-"""What generated kernels do in more than an instruction or two: products, transposes, counters."""
+"""What generated kernels do in more than an instruction or two: transposes, counters, checks."""
 
 import nki.isa as nisa
 import nki.language as nl
-
-
-def matmul(
-    result: nl.NkiTensor, stationary: list[nl.NkiTensor], moving: list[nl.NkiTensor], add: bool
-) -> None:
-    """Write, or `add`, the sum of `stationary[i].T @ moving[i]` to an SBUF tile."""
-    rows, width = result.shape
-    for start in range(0, width, 512):  # a bank of PSUM at a time
-        count = min(512, width - start)
-        columns = nl.ds(start, count)
-        bank = nl.ndarray((rows, count), nl.float32, nl.psum)
-        for step in range(len(moving)):
-            nisa.nc_matmul(bank, stationary[step], moving[step][:, columns], accumulate=step > 0)
-        if add:
-            nisa.tensor_tensor(result[:, columns], result[:, columns], bank, nl.add)
-        else:
-            nisa.activation(result[:, columns], nl.copy, bank)
 
 
 def load_transposed(tile: nl.NkiTensor, source: nl.NkiTensor) -> None:
@@ -31,11 +14,54 @@ def load_transposed(tile: nl.NkiTensor, source: nl.NkiTensor) -> None:
             count = min(128, width - start)
             block = nl.ndarray((count, rows), tile.dtype)
             nisa.dma_copy(block, source[start : start + count])
-            for i in range(0, count, 32):
-                for j in range(0, rows, 32):
-                    height, across = min(32, count - i), nl.ds(j, min(32, rows - j))
-                    target = tile[across, nl.ds(start + i, height)]
-                    nisa.nc_transpose(target, block[i : i + height, across])
+            _transpose_by_vector(tile[:, nl.ds(start, count)], block)
+
+
+def transposed(block: nl.NkiTensor) -> nl.NkiTensor:
+    """Of at most 128 columns. From trn2 on the result is in PSUM."""
+    rows, width = block.shape
+    if nisa.get_nc_version() == nisa.nc_version.gen2:
+        result = nl.ndarray((width, rows), block.dtype)
+        _transpose_by_vector(result, block)
+    else:
+        result = nl.ndarray((width, rows), block.dtype, nl.psum)
+        nisa.nc_transpose(result, block)
+    return result
+
+
+def as_rows(column: nl.NkiTensor, count: int) -> nl.NkiTensor:
+    """A column of finite float32, as each of `count` rows in PSUM."""
+    repeated = nl.ndarray((column.shape[0], count), nl.float32)
+    nisa.tensor_copy(repeated, column.broadcast(1, count))
+    result = nl.ndarray((count, column.shape[0]), nl.float32, nl.psum)
+    nisa.nc_transpose(result, repeated)
+    return result
+
+
+def equals(columns: list[nl.NkiTensor]) -> nl.NkiTensor:
+    """1 at `[i, j]` where rows `i` and `j` agree in all of some float32 columns, or else 0."""
+    rows = columns[0].shape[0]
+    result = nl.ndarray((rows, rows), nl.float32)
+    nisa.tensor_scalar(result, as_rows(columns[0], rows), nl.equal, columns[0])
+    for n in range(1, len(columns)):
+        others = as_rows(columns[n], rows)
+        nisa.scalar_tensor_tensor(result, others, nl.equal, columns[n], nl.multiply, result)
+    return result
+
+
+def triangle(square: nl.NkiTensor, side: int) -> nl.NkiTensor:
+    """What lies above the diagonal for a `side` of 1, or below it for -1. The rest is 0."""
+    result = nl.ndarray(square.shape, square.dtype)
+    nisa.affine_select(result, [[side, square.shape[1]]], -side, square, 0.0, cmp_op=nl.greater)
+    return result
+
+
+def _transpose_by_vector(tile: nl.NkiTensor, block: nl.NkiTensor) -> None:
+    count, rows = block.shape
+    for i in range(0, count, 32):
+        for j in range(0, rows, 32):
+            height, across = min(32, count - i), nl.ds(j, min(32, rows - j))
+            nisa.nc_transpose(tile[across, nl.ds(i, height)], block[i : i + height, across])
 
 
 def add_multiple(total: nl.NkiTensor, counts: nl.NkiTensor, factor: int) -> None:
