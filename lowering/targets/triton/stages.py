@@ -12,7 +12,7 @@ from lowering.loops import Finish, Multiply, State, Update, Var
 from lowering.sizes import as_python
 from lowering.targets.triton import expressions
 from lowering.targets.triton.elementwise import ElementwisePrinter
-from lowering.targets.triton.schedule import key_type
+from lowering.targets.triton.schedule import WARP, key_type
 from lowering.targets.triton.text import Block, from_matrix, macros
 
 
@@ -95,6 +95,7 @@ class Search(StagePrinter):
         self.k, self.length = as_python(topk.k), as_python(volume(topk.over))
         self.key_type = expressions.TYPES[key_type(topk)]
         self.tag_type = "tl.int64" if schedule.wide_tags else "tl.int32"
+        self.threads = WARP * schedule.warps
         self.scratch = schedule.scratch.get(topk)
         self.code(self.template.begin(self))
 

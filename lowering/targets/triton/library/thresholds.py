@@ -6,7 +6,7 @@ That key lies in a bucket [low, high], which narrows until few enough pairs are 
 import triton
 import triton.language as tl
 
-from lowering.targets.triton.library.pairs import only, pack, precedes, unpack
+from lowering.targets.triton.library.pairs import only
 
 
 @triton.jit
@@ -72,30 +72,3 @@ def collected(slots, count, SLOTS: tl.constexpr):
     keys = tl.load(slots + slot, slot < count)
     tags = tl.load(slots + SLOTS + slot, slot < count).to(tl.int32)
     return only(slot < count, keys, tags)
-
-
-@triton.jit
-def sort_pairs(keys, tags):
-    """A bitonic sort. It is a loop: unrolled, it would take many seconds to compile."""
-    keys, tags = tl.reshape(keys, [keys.numel]), tl.reshape(tags, [tags.numel])
-    if keys.dtype == tl.int32:  # one exchange through shared memory instead of two
-        packed = pack(keys, tags)
-    slot = tl.arange(0, keys.numel)
-    run = 2
-    while run <= keys.numel:
-        gap = run // 2
-        while gap > 0:
-            wants_earlier = ((slot & gap) == 0) == ((slot & run) == 0)
-            if keys.dtype == tl.int32:
-                other = tl.gather(packed, slot ^ gap, 0)
-                packed = tl.where((packed > other) == wants_earlier, packed, other)
-            else:
-                other_keys = tl.gather(keys, slot ^ gap, 0)
-                other_tags = tl.gather(tags, slot ^ gap, 0)
-                stays = precedes(keys, tags, other_keys, other_tags) == wants_earlier
-                keys, tags = tl.where(stays, keys, other_keys), tl.where(stays, tags, other_tags)
-            gap //= 2
-        run *= 2
-    if keys.dtype == tl.int32:
-        keys, tags = unpack(packed)
-    return keys[None, :], tags[None, :]
