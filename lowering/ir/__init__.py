@@ -3,7 +3,7 @@
 from lowering.ir.index import Axes, Axis, Index, ordered, volume, without
 from lowering.ir.kernel import Kernel, stages_used
 from lowering.ir.ops import MAX, MIN, OPS, SUM, Reducer
-from lowering.ir.tensors import Origin, Read, Tensor
+from lowering.ir.tensors import Origin, Patch, Read, Tensor
 from lowering.ir.values import (
     Broadcast,
     Buffer,
@@ -23,6 +23,7 @@ from lowering.ir.values import (
     Previous,
     Reduce,
     Result,
+    Scatter,
     Stage,
     Store,
     TopK,
@@ -33,6 +34,7 @@ from lowering.ir.values import (
 __all__ = [
     "MAX", "MIN", "OPS", "SUM", "Axes", "Axis", "Broadcast", "Buffer", "Carry", "Cast", "Component",
     "Const", "Dot", "Fold", "Gather", "InRange", "Index", "Iota", "Kernel", "Load", "Map", "Origin",
-    "Piece", "Positions", "Previous", "Read", "Reduce", "Reducer", "Result", "Stage", "Store",
-    "Tensor", "TopK", "Value", "ordered", "stages_used", "volume", "walk", "without",
+    "Patch", "Piece", "Positions", "Previous", "Read", "Reduce", "Reducer", "Result", "Scatter",
+    "Stage", "Store", "Tensor", "TopK", "Value", "ordered", "stages_used", "volume", "walk",
+    "without",
 ]  # fmt: skip

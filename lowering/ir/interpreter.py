@@ -25,6 +25,7 @@ from lowering.ir.values import (
     Positions,
     Previous,
     Reduce,
+    Scatter,
     Stage,
     Store,
     TopK,
@@ -41,9 +42,20 @@ def interpret(
 ) -> list[torch.Tensor]:
     """The kernel's outputs, from CPU tensors for `kernel.inputs`. Its folds must be lowered."""
     run = _Run(kernel, inputs, Sizes(symbols))
-    for value in kernel.values:
+    for value in sorted(kernel.values, key=lambda value: isinstance(value, Store)):
         run.results[value] = run.evaluate(value)
-    return [run.results[store] for store in kernel.stores]
+    return [run.tensors[buffer] for buffer in kernel.outputs]
+
+
+def write_in_order(
+    memory: torch.Tensor, offsets: torch.Tensor, values: torch.Tensor, combine: str | None = None
+) -> None:
+    """As if one after another, where offsets repeat."""
+    offsets, order = offsets.sort(stable=True)
+    turns = torch.arange(len(offsets)) - torch.searchsorted(offsets, offsets)
+    for turn in turns.unique():
+        at, new = offsets[turns == turn], values[order[turns == turn]]
+        memory[at] = OPS[combine].reference(memory[at], new) if combine else new
 
 
 def flat_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,9 +71,15 @@ class AxisTensors:
         self.axes = axes
         self.sizes = sizes
 
-    def allocate(self, buffer: Buffer) -> torch.Tensor:
-        layout = ([*map(self.sizes.value, part)] for part in (buffer.shape, buffer.strides))
-        return torch.empty_strided(*layout, dtype=buffer.dtype)
+    def bind(self, kernel: Kernel, inputs: Sequence[torch.Tensor]) -> dict[Buffer, torch.Tensor]:
+        """The inputs, and new tensors for the other buffers."""
+        tensors = dict(zip(kernel.inputs, inputs, strict=True))
+        for buffer in kernel.allocated:
+            layout = ([*map(self.sizes.value, part)] for part in (buffer.shape, buffer.strides))
+            tensors[buffer] = torch.empty_strided(*layout, dtype=buffer.dtype)
+        for buffer, number in kernel.fills.items():
+            tensors[buffer].fill_(number)
+        return tensors
 
     def dims(self, axes: Iterable[Axis]) -> list[int]:
         return [self.axes.index(axis) for axis in axes]
@@ -83,7 +101,8 @@ class AxisTensors:
 class _Run(AxisTensors):
     def __init__(self, kernel: Kernel, inputs: Sequence[torch.Tensor], sizes: Sizes) -> None:
         super().__init__(kernel.axes, sizes)
-        self.memory = dict(zip(kernel.inputs, map(flat_memory, inputs), strict=True))
+        self.tensors = self.bind(kernel, inputs)
+        self.memory = {buffer: flat_memory(x) for buffer, x in self.tensors.items()}
         self.initial = {
             previous: stage.initial[previous.number]
             for stage in kernel.stages
@@ -134,10 +153,15 @@ class _Run(AxisTensors):
             case Gather(source, over, index):
                 row = self.flatten(self.whole(source, over), over)
                 return torch.take_along_dim(row, self.index(index)[..., None], -1)[..., 0]
+            case Scatter(buffer, index, stored, _, combine, when):
+                new = self.whole(stored, value.axes)
+                chosen = (results[when] if when else torch.tensor(True)).expand(new.shape)
+                offsets = self.index(index).expand(new.shape)
+                write_in_order(self.memory[buffer], offsets[chosen], new[chosen], combine)
+                return self.tensors[buffer]
             case Store(buffer, index, stored):
-                output = self.allocate(buffer)
-                flat_memory(output)[self.index(index)] = self.whole(stored, value.axes)
-                return output
+                self.memory[buffer][self.index(index)] = self.whole(stored, value.axes)
+                return self.tensors[buffer]
         raise TypeError(f"{type(value).__name__} is not a value of a kernel")
 
     def topk(self, topk: TopK) -> torch.Tensor:

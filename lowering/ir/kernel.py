@@ -8,9 +8,21 @@ from functools import cached_property
 
 import sympy
 
+from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, ordered
 from lowering.ir.tensors import Origin
-from lowering.ir.values import Buffer, Dot, InRange, Load, Result, Stage, Store, Value, walk
+from lowering.ir.values import (
+    Buffer,
+    Dot,
+    InRange,
+    Load,
+    Result,
+    Scatter,
+    Stage,
+    Store,
+    Value,
+    walk,
+)
 from lowering.sizes import symbols_in
 
 
@@ -40,6 +52,10 @@ class Kernel:
         return [stage for stage in self.stages if isinstance(stage, Dot)]
 
     @property
+    def scatters(self) -> list[Scatter]:
+        return [store for store in self.stores if isinstance(store, Scatter)]
+
+    @property
     def is_partial(self) -> bool:
         """Whether it computes the parts of a split, for a later kernel to merge."""
         return any(row.is_part for row in self.rows)
@@ -59,17 +75,29 @@ class Kernel:
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(v.buffer for v in self.values if isinstance(v, Load)))
+        loaded = (value.buffer for value in self.values if isinstance(value, Load))
+        changed = (each.buffer for each in self.scatters if each.start is None)
+        return tuple(dict.fromkeys((*loaded, *changed)))
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
         return tuple(store.buffer for store in self.stores)
 
+    @property
+    def allocated(self) -> tuple[Buffer, ...]:
+        """The outputs that are not inputs too."""
+        return tuple(buffer for buffer in self.outputs if buffer not in self.inputs)
+
+    @property
+    def fills(self) -> dict[Buffer, Number]:
+        """What some of those hold before the first store."""
+        return {each.buffer: each.start for each in self.scatters if each.start is not None}
+
     @cached_property
     def buffer_names(self) -> dict[Buffer, str]:
         """The buffers, in the order in which a launch takes them."""
         inputs = {buffer: f"in{i}" for i, buffer in enumerate(self.inputs)}
-        return inputs | {buffer: f"out{i}" for i, buffer in enumerate(self.outputs)}
+        return inputs | {buffer: f"out{i}" for i, buffer in enumerate(self.allocated)}
 
     @cached_property
     def symbols(self) -> tuple[sympy.Symbol, ...]:

@@ -22,6 +22,7 @@ from lowering.ir.values import (
     Positions,
     Previous,
     Reduce,
+    Scatter,
     Store,
     TopK,
     Value,
@@ -70,6 +71,14 @@ def _operation(value: Value, kernel: Kernel, names: Mapping[Value, str]) -> str:
             return f"iota({_index(index, names)})"
         case Load(buffer, index):
             return f"{kernel.buffer_names[buffer]}[{_index(index, names)}]"
+        case Scatter(buffer, index, stored, over, combine, when, start):
+            return "".join([
+                f"{kernel.buffer_names[buffer]}[{_index(index, names)}] ",
+                f"{combine or ''}= {names[stored]}",
+                f" over {_axes(over)}" if over else "",
+                f" if {names[when]}" if when else "",
+                ", in place" if start is None else f", from {start!r}",
+            ])  # fmt: skip
         case Store(buffer, index, stored):
             return f"{kernel.buffer_names[buffer]}[{_index(index, names)}] = {names[stored]}"
         case Map(op, args):

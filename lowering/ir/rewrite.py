@@ -5,7 +5,18 @@ from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from lowering.ir.index import Axes, Axis, Index
-from lowering.ir.values import Broadcast, Const, Dot, Gather, Piece, Stage, TopK, Value, walk
+from lowering.ir.values import (
+    Broadcast,
+    Const,
+    Dot,
+    Gather,
+    Piece,
+    Scatter,
+    Stage,
+    TopK,
+    Value,
+    walk,
+)
 
 V = TypeVar("V", bound=Value)
 
@@ -67,7 +78,7 @@ class Rewriter:
             value = replace(value, rank=self.axes((value.rank,))[0])
         if isinstance(value, Dot) and value.groups:
             value = replace(value, groups=self.axes((value.groups,))[0])
-        if isinstance(value, Stage | Gather | Piece):
+        if isinstance(value, Stage | Gather | Piece | Scatter):
             return replace(value, over=self.axes(value.over))
         if isinstance(value, Broadcast):
             return replace(value, along=self.axes(value.along))

@@ -20,7 +20,8 @@ class Signatures:
         entries: list[Hashable] = [len(order)]
         for tensor in order:  # which grows as sources are found
             if tensor.body is None or is_loaded(tensor):
-                entries.append((tensor.dtype, tensor.shape, tensor.strides))
+                shared = tensor.storage and numbers.setdefault(tensor.storage, len(numbers))
+                entries.append((tensor.dtype, tensor.shape, tensor.strides, shared))
                 continue
             for read in tensor.reads:
                 if read.tensor not in numbers:

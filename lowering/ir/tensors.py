@@ -21,6 +21,7 @@ class Origin:
     location: str = ""  # file:line
     code: str = ""
     is_view: bool = False
+    is_frozen: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -30,6 +31,7 @@ class Tensor:
     body: Value | None  # None for an input or a result of eager, which is only ever in memory
     origin: Origin
     strides: tuple[Size, ...] | None = None  # the layout, where eager dictates one
+    storage: object = None  # as of its buffer
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -61,6 +63,12 @@ class Tensor:
         """The number that every element is known to hold."""
         return self.element.number if isinstance(self.element, Const) else None
 
+    @property
+    def overwrites(self) -> Tensor | None:
+        """The tensor whose memory this one takes over."""
+        base = self.body.base if isinstance(self.body, Patch) else None
+        return base.tensor if isinstance(base, Read) else None
+
     @cached_property
     def reads(self) -> tuple[Read, ...]:
         return tuple(v for v in walk(filter(None, [self.body])) if isinstance(v, Read))
@@ -68,8 +76,10 @@ class Tensor:
     @cached_property
     def buffer(self) -> Buffer:
         """Where the tensor lives if it is written to memory."""
+        if self.overwrites:
+            return self.overwrites.buffer
         strides = contiguous_strides(self.shape) if self.strides is None else self.strides
-        return Buffer(self.dtype, self.shape, strides)
+        return Buffer(self.dtype, self.shape, strides, self.storage, self.origin.is_frozen)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,3 +96,20 @@ class Read(Value):
     @cached_property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patch(Value):
+    """A whole tensor that is `base` with some elements changed. Fusion makes it a `Scatter`.
+
+    It only ever exists in memory: in that of `base`, unless that is a constant. One element is
+    written at each place along the axes `along`, which are not the tensor's own.
+    """
+
+    base: Const | Read
+    along: Axes
+    over: Axes
+    position: tuple[Index, ...]
+    value: Value
+    combine: str | None
+    when: Value | None

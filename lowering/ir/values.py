@@ -27,6 +27,8 @@ class Buffer:
     dtype: torch.dtype
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
+    storage: object = None  # equal for buffers that may overlap, of which one is written in place
+    is_frozen: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,6 +116,29 @@ class Store(Value):
     buffer: Buffer
     index: Index
     value: Value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Store):
+    """Writes some elements of a buffer, and leaves the others as they are.
+
+    The buffer starts full of `start`. Without that it is also an input, and is changed in place.
+    Only along `over` may two writes meet in one place: the last wins, unless they `combine`.
+    """
+
+    over: Axes = ()
+    combine: str | None = None  # an operator of `OPS`, which takes the old element and the new
+    when: Value | None = None  # where it is false, nothing is written
+    start: Number | None = None
+
+    @cached_property
+    def axes(self) -> Axes:
+        return ordered((*self.over, *self.index.axes))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it writes as any `Store` does, so that only its launch differs."""
+        return not (self.index.lookups or self.over or self.combine or self.when)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -18,6 +18,7 @@ from lowering.ir.values import (
     Map,
     Reduce,
     Result,
+    Scatter,
     Stage,
     Store,
     TopK,
@@ -59,10 +60,12 @@ def _type_faults(value: Value) -> Iterator[str]:
             yield "the operands of a dot differ in type"
         case Store(buffer, _, stored) if buffer.dtype != stored.dtype:
             yield "the value and the buffer differ in type"
+        case Scatter(buffer, combine=str()) if buffer.dtype != arithmetic_type(buffer.dtype):
+            yield f"a scatter cannot combine in {buffer.dtype}"
 
 
 def _structure_faults(value: Value, kernel: Kernel) -> Iterator[str]:
-    if isinstance(value, Stage | Gather) and set(value.over) & set(kernel.rows):
+    if isinstance(value, Stage | Gather | Scatter) and set(value.over) & set(kernel.rows):
         yield "it runs over a row axis"
     match value:
         case Iota(index) if index.lookups:
@@ -73,6 +76,9 @@ def _structure_faults(value: Value, kernel: Kernel) -> Iterator[str]:
             yield "a grouped product needs both its groups and its choice"
         case Gather(source) if not isinstance(source, Stage | Result):
             yield "only the result of a stage can be gathered from"
+        case Scatter():
+            if not {*value.value.axes, *kernel.rows} <= set(value.axes):
+                yield "the scatter lacks an axis of its value, or a row axis"
         case Store(_, index, stored):
             if index.lookups or not {*stored.axes, *kernel.rows} <= set(index.axes):
                 yield "the index does not give each element a place of its own"

@@ -10,6 +10,7 @@ from lowering.ir import (
     Kernel,
     Map,
     Piece,
+    Scatter,
     Stage,
     Store,
     Value,
@@ -45,6 +46,9 @@ def insert_broadcasts(kernel: Kernel) -> Kernel:
                     left, right = (widen(factor, axes) for factor in value.factors)
                     return replace(value, left=left, right=right)
                 return value.map_parts(lambda operand: widen(operand, axes))
+            case Scatter(when=Value() as when):
+                new, when = (widen(each, value.axes) for each in (value.value, when))
+                return replace(value, value=new, when=when)
             case Store():
                 return replace(value, value=widen(value.value, value.axes))
         return value

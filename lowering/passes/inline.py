@@ -18,8 +18,10 @@ from lowering.ir import (
     Load,
     Map,
     Origin,
+    Patch,
     Read,
     Result,
+    Scatter,
     Stage,
     Store,
     Tensor,
@@ -50,7 +52,8 @@ def inline(outputs: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], sizes
     """
     classes = AxisClasses(sizes)
     for output in outputs:
-        classes.add_scope(output, output.axes)
+        body = output.body
+        classes.add_scope(output, body.along if isinstance(body, Patch) else output.axes)
     while True:
         changes = classes.changes
         attempt = _Attempt(classes, is_loaded)
@@ -66,7 +69,7 @@ def _rows(stores: Sequence[Store]) -> tuple[Axis, ...]:
     for value in walk(stores):
         if isinstance(value, Stage):
             shared &= set(value.axes)
-        if isinstance(value, Gather):
+        if isinstance(value, Gather | Scatter):
             shared -= set(value.over)
         if isinstance(value, TopK):
             shared -= {value.rank}
@@ -115,12 +118,28 @@ class _Attempt:
                 yield from zip(first, second, strict=True)
 
     def store(self, tensor: Tensor) -> Store:
+        if isinstance(tensor.body, Patch):
+            return self._scatter(tensor, tensor.body)
         position = tuple(map(self.classes.position, tensor.axes))
         offset = Index.offset(position, tensor.buffer.strides)
-        return Store(tensor.buffer, offset, self.element(tensor, position))
+        return Store(tensor.buffer, offset, self._built(self._element(tensor, position)))
 
-    def element(self, tensor: Tensor, position: Position) -> Value:
-        stack, built = [self._element(tensor, position)], None
+    def _scatter(self, tensor: Tensor, patch: Patch) -> Scatter:
+        at = {axis: self.classes.position(axis) for axis in patch.along}
+
+        def built(value: Value) -> Value:
+            return self._built(self._value(value, at))
+
+        offset = Index.offset(patch.position, tensor.buffer.strides)
+        index = offset.substitute(lambda v: at[v] if isinstance(v, Axis) else _as_index(built(v)))
+        value, when = built(patch.value), patch.when and built(patch.when)
+        self.origins[tensor.origin] = None
+        start = patch.base.number if isinstance(patch.base, Const) else None
+        over = self.classes.find(patch.over)
+        return Scatter(tensor.buffer, index, value, over, patch.combine, when, start)
+
+    def _built(self, building: Building) -> Value:
+        stack, built = [building], None
         while stack:
             try:
                 needed = next(stack[-1]) if built is None else stack[-1].send(built)

@@ -21,6 +21,7 @@ from lowering.ir import (
     Iota,
     Map,
     Origin,
+    Patch,
     Positions,
     Read,
     Reduce,
@@ -58,6 +59,8 @@ class Builder:
     device: torch.device
     sizes: Sizes
     target: Target
+    destination: Tensor | None = None  # of an operator that writes in place
+    spare: Tensor | None = None  # an argument in memory that nothing else reads
 
     def define(self, shape: Sequence[Size], element: Callable[[Position], Value]) -> Operand:
         axes = tuple(Axis(size) for size in shape)
@@ -202,6 +205,45 @@ class Builder:
         *batch, m, n, k = map(Index.of, (*axes, depth))
         factors = self.at(left, (*batch, m, k)), self.at(right, (*batch, k, n))
         return self._tensor(axes, Dot((depth,), *factors))
+
+    def scatter(
+        self,
+        x: Operand,
+        shape: Sequence[Size],
+        places: Sequence[Operand | int],
+        values: Operand,
+        combine: str | None = None,
+        when: Operand | None = None,
+        is_distinct: bool = False,
+    ) -> Operand:
+        """`x`, with a value written at each position in `shape`, to which operands are broadcast.
+
+        For each dimension of `x`, `places` has indices that are in range, or the dimension of
+        `shape` that runs along it. `x` is copied first, unless it may be overwritten.
+        """
+        along = tuple(map(Axis, shape))
+        at = [*map(Index.of, along)]
+        position = (at[p] if isinstance(p, int) else Index.of(self.at(p, at)) for p in places)
+        looked_up = (axis for dim, axis in enumerate(along) if dim not in places and axis.size != 1)
+        written = self.at(values, at), combine, when and self.at(when, at)
+        over = () if is_distinct else tuple(looked_up)
+        patch = Patch(self._to_overwrite(x), along, over, tuple(position), *written)
+        result = self._tensor(tuple(map(Axis, x.shape)), patch)
+        base = result.tensor.overwrites
+        result.tensor.strides = base.strides if base else self._strides_for(x)
+        return result
+
+    def _to_overwrite(self, x: Operand) -> Const | Read:
+        if isinstance(constant := x.tensor.element, Const):
+            return constant
+        if x.tensor not in (self.destination, self.spare):
+            x = self.expand(x, x.shape)
+            x.tensor.strides = self._strides_for(x)
+        return Read(x.tensor, (), ())
+
+    def _strides_for(self, x: Operand) -> tuple[Size, ...] | None:
+        """The result's, if `x` may become that."""
+        return self.result.strides if x.shape == self.result.shape else None
 
     def broadcast_shape(self, *shapes: Sequence[Size]) -> tuple[Size, ...]:
         result: list[Size] = [1] * max(map(len, shapes))

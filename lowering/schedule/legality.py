@@ -2,7 +2,20 @@
 
 from dataclasses import dataclass
 
-from lowering.ir import Dot, Fold, Gather, Kernel, Stage, TopK, stages_used, volume, without
+from lowering.ir import (
+    Dot,
+    Fold,
+    Gather,
+    Kernel,
+    Load,
+    Scatter,
+    Stage,
+    TopK,
+    Value,
+    stages_used,
+    volume,
+    without,
+)
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
 from lowering.schedule import Placement
@@ -41,9 +54,24 @@ def check_structure(kernel: Kernel) -> None:
             raise Refusal("the operands of a product must be ready before it starts")
         if dot.groups and (len(kernel.stages) > 1 or not set(dot.axes) <= set(kernel.rows)):
             raise Refusal("a grouped product shares its kernel only with elementwise work")
+    if len(kernel.stores) > 1 and not all(each.is_plain for each in kernel.scatters):
+        raise Refusal("a scatter is the only result of its kernel")
+    for scatter in (each for each in kernel.scatters if each.start is None):
+        if any(_races(value, scatter, kernel) for value in kernel.values):
+            raise Refusal("it would read memory that it also writes")
     for value in kernel.values:
         if isinstance(value, Gather) and not set(value.over) <= set(value.value.axes):
             raise Refusal("it gathers from a result that is partly broadcast")
+
+
+def _races(load: Value, scatter: Scatter, kernel: Kernel) -> bool:
+    """Only elementwise work may read what it overwrites, and each element only its own."""
+    if not isinstance(load, Load):
+        return False
+    if load.buffer is not scatter.buffer:
+        return load.buffer.storage is not None and load.buffer.storage is scatter.buffer.storage
+    is_elementwise = not kernel.stages and all(x.axes == load.axes for x in kernel.stores)
+    return not (scatter.is_plain and load.index == scatter.index and is_elementwise)
 
 
 def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
@@ -52,7 +80,7 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     placement = Placement(kernel)
     reducers = placement.resident
     if not reducers:
-        if any(without(store.axes, kernel.rows) for store in kernel.stores):
+        if kernel.stores[1:] and any(without(store.axes, kernel.rows) for store in kernel.stores):
             raise Refusal("the results have different shapes")
         return
     for dot in kernel.dots:
