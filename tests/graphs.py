@@ -229,8 +229,12 @@ def arithmetic(w, x, t):
         "{}.clamp(max={})",
     )
     forms += ("-{}", "{}.abs()", "{}.relu()", "{} // 3", "{} % 4")
-    shifts = () if t.dtype == torch.bool else ("{} >> 1", "{} << 2")  # tracing rejects those
-    return w.pick((*forms, w.pick((*shifts, "{} // 2")))).format(x, other)
+    rare: tuple[str, ...] = ("{} // 2",)
+    if t.is_floating_point():
+        rare += ("{} % {}", "{}.fmod({})", "{} // 1.5", "{} % -2.5")
+    elif t.dtype != torch.bool:  # for which tracing rejects these
+        rare += ("{} >> 1", "{} << 2", "{0} >> ({0} & 3)", "{0} << {0}", "{} ** 5", "{}.fmod(3)")
+    return w.pick((*forms, w.pick(rare), w.pick(rare))).format(x, other)
 
 
 def comparison(w, x, t):
@@ -336,7 +340,8 @@ def smooth(w, x, t):
     form = w.pick((f"{x}.softmax({dim})", f"{x}.log_softmax({dim})", f"{x}.sigmoid()"))
     if w.chance(0.6):
         return f"{form}.topk({w.k(t, dim)}, {dim})"
-    return w.pick((form, f"{x}.mean({dim})", f"{x}.logsumexp({dim})", f"{x} / 3"))
+    functions = f"{x}.atan()", f"{x}.abs() ** 1.5", f"0.9 ** {x}"
+    return w.pick((form, f"{x}.mean({dim})", f"{x}.logsumexp({dim})", f"{x} / 3", *functions))
 
 
 def write_in_place(w, x, t):

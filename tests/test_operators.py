@@ -29,7 +29,7 @@ SPELLINGS = {
     "matmul", "softmax", "square", "take_along_dim", "to", "bool", "char", "bfloat16", "half",
     "long", "linalg.vector_norm", "nn.functional.batch_norm",
     "nn.functional.cross_entropy", "nn.functional.linear",
-    "nn.functional.max_pool2d",
+    "nn.functional.max_pool2d", "nn.functional.max_pool3d", "__rpow__", "__rmod__",
     "nn.functional.nll_loss", "nn.functional.normalize", "nn.functional.rms_norm",
     "torch.ops.aten._safe_softmax.default",
 }  # fmt: skip
@@ -122,7 +122,7 @@ def samples_of(name, dtype):
     x = torch.testing.make_tensor(3, 5, dtype=dtype, device="cpu")
     if isinstance(info, BinaryUfuncInfo) and info.supports_rhs_python_scalar:
         samples += [SampleInput(x, number, **samples[0].kwargs) for number in NUMBERS]
-    if name == "nn.functional.max_pool2d":  # over a thousand, of which half ask for indices
+    if name.startswith("nn.functional.max_pool"):  # over a thousand, of which half ask for indices
         samples = [each for each in samples if not each.kwargs["return_indices"]][::7]
     if name == "index_put":
         places = [torch.rand(3, 5) < 0.5, torch.rand(3) < 0.5, torch.tensor([2, -3])]

@@ -76,6 +76,32 @@ def test_functions_that_are_built_from_others(target):
     assert got[0][0, 1] == x[0, 1]  # the smallest subnormal number
 
 
+@pytest.mark.quick_on("cpu", "nki")
+def test_powers_and_angles_of_every_pair_of_edges(target):
+    def fn(x, y):
+        return [x**y, x**1.5, x**-3, 0.999**y, (x * y).atan()]
+
+    y = torch.tensor([sign * each for each in (*EDGES, 3, 10) for sign in (1.0, -1.0)])
+    got, want = in_kernels(fn, y[:, None], y, target=target), fn(y[:, None], y)
+    assert_relatively_close(got, want)
+    assert (got[0].signbit() == want[0].signbit())[want[0] == 0].all()
+
+
+@pytest.mark.quick_on("cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_remainders_of_any_floats_are_exact(dtype, target):
+    if target == "nki":
+        pytest.skip("the chip has no exact remainder")
+
+    def fn(x, y):
+        return [x.fmod(y), x % y, x // y, x % 0.1, x // -2.5]
+
+    sizes = (0, 1e-9, 0.1, 0.3, 1, 1.5, 7.25, 1e7 + 1, 1e20, INF, NAN)  # no quotient overflows
+    y = torch.tensor([sign * each for each in sizes for sign in (1.0, -1.0)], dtype=dtype)
+    got = in_kernels(fn, y[:, None], y, target=target)
+    assert not difference(got, fn(y[:, None], y), exact=True)
+
+
 @pytest.mark.quick_on("cpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_floats_divided_by_a_power_of_two_are_eagers_bit_for_bit(dtype, target):

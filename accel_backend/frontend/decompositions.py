@@ -1,4 +1,4 @@
-"""Operators that are traced as simpler ones, which have rules: torch's own, and one of ours."""
+"""Operators that are traced as simpler ones, which have rules: torch's own, and a few of ours."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_backend.frontend.foreach import foreach_decompositions
 from accel_backend.torch_compat import aten
 from accel_backend.torch_compat.tracing import torch_decompositions
+from lowering.ir.dtypes import HALVES
 
 # Only backward operators: a forward one keeps its own node, so that eager can still run it whole.
 _BACKWARD = (
@@ -32,10 +34,22 @@ _BACKWARD = (
 )
 
 
-@cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
+    # Dynamo defines `fma` when it first needs it, so a saved graph must not name it.
+    fma = getattr(torch.ops.prims, "fma", None)
+    return _fixed() | ({fma.default: _multiply_add} if fma else {})
+
+
+@cache
+def _fixed() -> dict[Any, Callable[..., Any]]:
     ours = {aten.convolution_backward.default: _pointwise_convolution_backward}
-    return torch_decompositions(_BACKWARD) | ours
+    return torch_decompositions(_BACKWARD) | dict(foreach_decompositions()) | ours
+
+
+def _multiply_add(x: Tensor, factor: Any, addend: Tensor) -> Tensor:
+    """What Dynamo makes of `addcmul_` and its like. Half precision is rounded once."""
+    plain = x * factor + addend
+    return (x.float() * factor + addend).to(plain.dtype) if plain.dtype in HALVES else plain
 
 
 def _pointwise_convolution_backward(

@@ -48,11 +48,11 @@ OPS = {
     "floordiv": Op(partial(torch.div, rounding_mode="floor"), 2, costly=True),
     "mod": Op(torch.remainder, 2, costly=True),
     # Floats only.
-    "div": Op(torch.div, 2, costly=True),
+    **{name: Op(getattr(torch, name), 2, costly=True) for name in ("div", "pow", "fmod")},
     **{name: Op(getattr(torch, name), 1) for name in ("floor", "ceil", "trunc", "round")},
     **{
         name: Op(getattr(torch, name), 1, costly=True)
-        for name in ("sqrt", "rsqrt", "exp", "log", "tanh", "sigmoid", "erf", "sin", "cos")
+        for name in ("sqrt", "rsqrt", "exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "atan")
     },
 }
 

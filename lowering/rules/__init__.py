@@ -13,6 +13,7 @@ from lowering.rules import (  # noqa: F401
     losses,
     masks,
     norms,
+    powers,
     products,
     reductions,
     scatters,

@@ -63,21 +63,6 @@ def mul(b: Builder, x: Any, y: Any) -> Operand:
     return promoted(b, x) * second_operand(b, y, scales=True)
 
 
-@rule(aten.pow.Tensor_Scalar)
-def power(b: Builder, x: Operand, exponent: Any) -> Operand:
-    x = promoted(b, x)
-    square = x * x if b.result.dtype != torch.bfloat16 else (x * x).to(b.result.dtype).widened()
-    if exponent in (1, 2, 3, 4):
-        return {1: x, 2: square, 3: square * x, 4: (x * x) * (x * x)}[exponent]
-    if x.dtype.is_floating_point and exponent in (0.5, -0.5):
-        if b.result.dtype == torch.float16 and b.device.type == "cpu":  # C's pow, not a root
-            x = b.where(x.apply("eq", -math.inf), math.inf, x + 0.0)
-        return x.apply("sqrt" if exponent > 0 else "rsqrt")
-    if x.dtype.is_floating_point and exponent in (-1, -2):
-        return 1 / (x if exponent == -1 else square)
-    raise Refusal(f"the exponent {exponent} is not supported")
-
-
 @rule(aten.reciprocal.default)
 def reciprocal(b: Builder, x: Operand) -> Operand:
     return 1 / promoted(b, x)
@@ -99,7 +84,8 @@ def _rounding(op: str, b: Builder, x: Operand) -> Operand:
     return _direct(op, b, x) if x.dtype.is_floating_point or _is_boolean(x) else x
 
 
-for _op in ("neg", "abs", "maximum", "minimum", "sqrt", "rsqrt", "exp", "log", "erf", "sin", "cos"):
+_FUNCTIONS = ("sqrt", "rsqrt", "exp", "log", "erf", "sin", "cos", "atan")
+for _op in ("neg", "abs", "maximum", "minimum", *_FUNCTIONS):
     rule(getattr(aten, _op).default)(partial(_direct, _op))
 for _op in ("floor", "ceil", "trunc", "round"):
     rule(getattr(aten, _op).default)(partial(_rounding, _op))

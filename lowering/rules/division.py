@@ -38,16 +38,30 @@ def _truncated(b: Builder, x: Any, y: Any) -> Operand:
 def floor_divide(b: Builder, x: Any, y: Any) -> Operand:
     if not b.result.dtype.is_floating_point:
         return _of_integers("floordiv", b, x, y)
-    whole, rest = _of_floats(b, x, y)
-    return b.where(rest < 0, whole - 1, whole + rest * 0)  # an infinity gives NaN, as in eager
+    x, divisor = promoted(b, x), second_operand(b, y, scales=True)
+    rest = _fmod(b, x, divisor, y)
+    exact = (x - rest) / divisor  # a whole number, but for the rounding of the division
+    exact = b.where(_has_other_sign(rest, divisor), exact - 1, exact)
+    whole, plain = exact.apply("floor"), x / divisor
+    whole = b.where(exact - whole > 0.5, whole + 1, whole)
+    return b.where(divisor.apply("eq", 0), plain, b.where(exact.apply("eq", 0), plain * 0, whole))
 
 
-@rule(aten.remainder.Scalar)
-def remainder(b: Builder, x: Operand, y: Any) -> Operand:
+@rule(aten.remainder.Scalar, aten.remainder.Tensor, aten.remainder.Scalar_Tensor)
+def remainder(b: Builder, x: Any, y: Any) -> Operand:
     if not b.result.dtype.is_floating_point:
         return _of_integers("mod", b, x, y)
-    _, rest = _of_floats(b, x, y)
-    return b.where(rest < 0, rest + y, rest)
+    divisor = promoted(b, y)
+    rest = _fmod(b, promoted(b, x), divisor, y)
+    return b.where(_has_other_sign(rest, divisor), rest + divisor, rest)
+
+
+@rule(aten.fmod.Scalar, aten.fmod.Tensor)
+def fmod(b: Builder, x: Operand, y: Any) -> Operand:
+    if b.result.dtype.is_floating_point:
+        return _fmod(b, promoted(b, x), promoted(b, y), y)
+    rest = _of_integers("mod", b, x, y)
+    return b.where((promoted(b, x) < 0) & (rest > 0), rest - y, rest)
 
 
 def _of_integers(op: str, b: Builder, x: Any, y: Any) -> Operand:
@@ -56,12 +70,14 @@ def _of_integers(op: str, b: Builder, x: Any, y: Any) -> Operand:
     return promoted(b, x).apply(op, promoted(b, y))
 
 
-def _of_floats(b: Builder, x: Any, y: Any) -> tuple[Operand, Operand]:
-    """The quotient towards zero, and C's `fmod`. Only a power of two keeps every step exact."""
+def _fmod(b: Builder, x: Operand, divisor: Operand, y: Any) -> Operand:
+    """`y` is the divisor as it was given. For 1, 2, 4 and so on, plain arithmetic is exact."""
     fits = isinstance(y, int | float) and 1 <= y <= torch.finfo(b.result.dtype).max
     if not (fits and math.frexp(y)[0] == 0.5):
-        raise Refusal("floats are divided with rounding only by 1, 2, 4 and so on")
-    x = promoted(b, x)
-    whole = (x * (1 / y)).apply("trunc")
-    rest = x - whole * y
-    return whole, b.where(rest.apply("eq", 0), x * 0, rest)  # a zero keeps the dividend's sign
+        return x.apply("fmod", divisor)
+    rest = x - (x * (1 / y)).apply("trunc") * divisor
+    return b.where(rest.apply("eq", 0), x * 0, rest)  # a zero keeps the dividend's sign
+
+
+def _has_other_sign(rest: Operand, divisor: Operand) -> Operand:
+    return ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))

@@ -12,7 +12,7 @@ from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
 
 
-def _shift(op: str, b: Builder, x: Any, places: Any) -> Operand:
+def shift(op: str, b: Builder, x: Any, places: Any) -> Operand:
     dtype = b.result.dtype
     if dtype.is_floating_point or dtype == torch.bool:
         raise Refusal("eager shifts only integers")
@@ -30,4 +30,4 @@ for _op, _operator, _named in (
     ("shr", aten.__rshift__, aten.bitwise_right_shift),
 ):
     _overloads = _named.Tensor, _named.Tensor_Scalar, _named.Scalar_Tensor
-    rule(_operator.Scalar, _operator.Tensor, *_overloads)(partial(_shift, _op))
+    rule(_operator.Scalar, _operator.Tensor, *_overloads)(partial(shift, _op))

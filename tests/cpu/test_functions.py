@@ -7,13 +7,14 @@ from tests.cpu.regimes import run
 from tests.direct import capture, planned
 
 FUNCTIONS = [torch.exp, torch.log, torch.tanh, torch.sigmoid, torch.erf, torch.sin, torch.cos]
+FUNCTIONS += [torch.atan]
 MOST_ULPS = 8
 
 
-def compute(fn, x):
-    compiled = planned(capture(fn, [x]), [x], "cpu")
+def compute(fn, *tensors):
+    compiled = planned(capture(fn, tensors), tensors, "cpu")
     assert compiled.plan.launches and not compiled.fallbacks
-    return compiled(x)
+    return compiled(*tensors)
 
 
 def floats_of_every_size():
@@ -52,3 +53,13 @@ def test_a_long_sum_does_not_drift(instructions):
 def test_integer_division_rounds_down(instructions):
     x = torch.tensor([-(2**63), -8, -7, -1, 0, 1, 6, 7, 2**63 - 1])
     run(lambda x, y: (x // 7, x % 7, y // 7, y % 7), [x, x.clamp(-(2**31), 2**31 - 1).int()])
+
+
+def test_powers_are_rounded_from_double_precision(instructions):
+    x = floats_of_every_size()
+    y = torch.cat([torch.randn(len(x) - 50_000) * 2, torch.randint(-9, 9, (50_000,))])
+    x[-20_000:] = torch.randint(-12, 12, (20_000,))
+    (got,) = compute(lambda x, y: [x**y], x, y)
+    want = (x.double() ** y.double()).float()
+    torch.testing.assert_close(got, want, rtol=2e-7, atol=2e-45, equal_nan=True)
+    assert torch.equal(got[-20_000:][y[-20_000:] < 6], want[-20_000:][y[-20_000:] < 6])

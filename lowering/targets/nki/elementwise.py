@@ -72,6 +72,10 @@ class ElementwisePrinter(Visitor):
                     read_as = torch.int16 if number == len(operands) - 1 else torch.uint16
                     destination = self._limb(tile, read_as, number)
                     code.issue("tensor_copy", destination, code.view(self.tiles[limb], shape))
+            case Instruction("power"):
+                tile = code.allocate("power", dtype, shape)
+                views = (code.view(self.tiles[each], shape) for each in operands)
+                code.issue("tensor_tensor", tile.name, *views, "nl.power")
             case Instruction("check"):
                 valid, tests = Tile(VALID, dtype, {}, None), self.tiles[operands[1]]
                 code(call("require", code.view(valid), code.view(tests)))

@@ -137,12 +137,15 @@ class Floats:
         nearest = self.where(self.apply("less", magnitude, _NO_FRACTION), nearest, magnitude)
         if op == "trunc":
             nearest = self.apply("subtract", nearest, self.apply("greater", nearest, magnitude))
-        sign = self._masked(x, _SIGN_BIT)
-        signed = self.apply("bitwise_or", self._bits(nearest), sign, dtype=torch.int32)
-        result = self.apply("bits", signed)
+        result = self.with_sign_of(nearest, x)
         if op == "floor":
             return self.apply("subtract", result, self.apply("greater", result, x))
         return result
+
+    def with_sign_of(self, magnitude: Value, x: Value) -> Value:
+        sign = self._masked(x, _SIGN_BIT)
+        signed = self.apply("bitwise_or", self._bits(magnitude), sign, dtype=torch.int32)
+        return self.apply("bits", signed)
 
     def of_positive(self, op: str, x: Value) -> Value:
         """`log`, `sqrt` or `rsqrt`. The chip's are valid only well inside the positive floats."""

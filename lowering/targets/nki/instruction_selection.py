@@ -11,7 +11,7 @@ from lowering import ir
 from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
 from lowering.ir.dtypes import HALVES, extremes
 from lowering.refusal import Refusal
-from lowering.targets.nki import bits
+from lowering.targets.nki import bits, functions
 from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.floats import Floats
 from lowering.targets.nki.instructions import (
@@ -49,6 +49,10 @@ def check_value(value: Value) -> None:
         raise Refusal("the chip has no float64")
     if isinstance(value, ir.Map) and value.op in ("sin", "cos"):
         raise Refusal("the chip's sine is valid only between -pi and pi, and it has no cosine")
+    if isinstance(value, ir.Map) and value.op == "fmod":
+        raise Refusal(
+            "the chip has no remainder, and only that by a power of two is cheap to build"
+        )
 
 
 def select_instructions(kernel: Kernel, spans: Spans) -> SelectedKernel:
@@ -197,6 +201,10 @@ class _Selector:
                 return f.extreme(op, x, *others)
             case "div":
                 return f.divide(x, others[0], exactly=value in self.decisive)
+            case "pow":
+                return functions.power(f, x, *others)
+            case "atan":
+                return functions.arctangent(f, x)
             case "log" | "sqrt" | "rsqrt":
                 return f.of_positive(op, x)
             case "abs" | "exp" | "tanh" | "sigmoid" | "erf":

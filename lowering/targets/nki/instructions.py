@@ -15,7 +15,7 @@ COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_e
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
 ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum", *COMPARISONS, *LOGICAL)
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
-ACTIVATIONS = ("abs", "relu", "exp", "tanh", "sigmoid", "erf", "log", "sqrt", "rsqrt")
+ACTIVATIONS = ("abs", "relu", "exp", "tanh", "sigmoid", "erf", "log", "sqrt", "rsqrt", "arctan")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,7 +23,7 @@ class Instruction(Map):
     """An operator of `nki.language`, or one of these:
 
     - `copy` converts, rounding to even, and `bits` reads a tile as another type of its size.
-    - `where` and `reciprocal` are what they say.
+    - `where`, `reciprocal` and `power` are what they say.
     - `pack` makes an integer of its 16-bit limbs, lowest first.
     - `check` is its first argument, and fails the launch unless the second is true throughout.
     """

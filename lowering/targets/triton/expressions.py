@@ -29,6 +29,8 @@ _LIBDEVICE = ("sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos", "trunc
 SPELLINGS = {
     **{op: f"{{}} {sign} {{}}" for op, sign in _INFIX.items()},
     **{op: f"libdevice.{op}({{}})" for op in _LIBDEVICE},
+    **{op: f"libdevice.{op}({{}}, {{}})" for op in ("pow", "fmod")},
+    "atan": "libdevice.atan({})",
     "round": "libdevice.nearbyint({})",
     "neg": "-{}",
     "not": "~{}",

@@ -48,12 +48,13 @@ class Interpreter:
                 builder.set_grid_idx(self.program, 0, 0)
                 self._call(self.kernel, *handles)
 
-    def __getattr__(self, name: str) -> Callable[[Any], Any]:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         """A function of libdevice."""
         function = getattr(torch, {"nearbyint": "round"}.get(name, name))
 
-        def apply(x: Any) -> Any:
-            result = function(torch.tensor(x.handle.data)).numpy()
+        def apply(x: Any, *others: Any) -> Any:
+            x, *others = tl.broadcast(x, *others) if others else [x]
+            result = function(*(torch.tensor(each.handle.data) for each in (x, *others))).numpy()
             return tl.tensor(interpreter.TensorHandle(result, x.dtype), x.type)
 
         return apply

@@ -9,6 +9,11 @@
         for (int i = 0; i < LANES; i++) x[i] = function(x[i]);                                    \
         return x;                                                                                 \
     }
+#define BY_PAIR(name, T, function)                                                                \
+    INLINE v##T name##_##T(v##T x, v##T y) {                                                      \
+        for (int i = 0; i < LANES; i++) x[i] = function(x[i], y[i]);                              \
+        return x;                                                                                 \
+    }
 #define UNARY_INSTRUCTION(name, text)                                                             \
     INLINE vf32 name##_f32(vf32 x) {                                                              \
         __asm__(text " %0, %0" : "+v"(x));                                                        \
@@ -43,6 +48,8 @@ BY_LANE(tanh, f64, __builtin_tanh)
 BY_LANE(erf, f64, __builtin_erf)
 BY_LANE(sin, f64, __builtin_sin)
 BY_LANE(cos, f64, __builtin_cos)
+BY_LANE(atan, f64, __builtin_atan)
+BY_PAIR(pow, f64, __builtin_pow)
 
 // Of a number that is not negative. Lane by lane, a constant divisor becomes a multiplication.
 INLINE vi32 quotient_i32(vi32 a, vi32 b) { return a / b; }
@@ -191,3 +198,52 @@ INLINE vf32 sine(vf32 x, f32 turn, f32 (*exact)(f32)) {
 f32 sinf(f32), cosf(f32);
 INLINE vf32 sin_f32(vf32 x) { return sine(x, 0, sinf); }
 INLINE vf32 cos_f32(vf32 x) { return sine(x, 0.5f, cosf); }
+
+// Beyond 1 it is a right angle less the angle of the reciprocal.
+INLINE vf32 atan_f32(vf32 x) {
+    vbool is_steep = abs_f32(x) > 1;
+    vf32 r = where_f32(is_steep, 1 / abs_f32(x), abs_f32(x)), s = r * r;
+    vf32 tail = polynomial(
+        f32, s, 0.0029206383f, -0.0163677149f, 0.0432115197f, -0.0755218565f, 0.106659919f,
+        -0.142110527f, 0.199937731f, -0.333331525f);
+    vf32 angle = fma_f32(r * s, tail, r);
+    return copysign_f32(where_f32(is_steep, 1.57079637f - angle, angle), x);
+}
+
+// In double precision, since the exponent multiplies the logarithm's error. Exact powers stay so.
+INLINE vf32 pow_f32(vf32 x, vf32 y) {
+    const f32 infinity = __builtin_inff();
+    vf32 size = abs_f32(x);
+    vbool subnormal = size < 0x1p-126f;
+    vi32 raw = (vi32)where_f32(subnormal, size * 0x1p23f, size), power = (raw - 0x3f3504f3) >> 23;
+    vf32 n = where_f32(size < infinity, convert(power - (subnormal & 23), vf32), size);
+    n = where_f32(size == 0, splat_f32(-infinity), n);
+    vf64 m = convert((vf32)(raw - (power << 23)), vf64), t = (m - 1) / (m + 1);
+    vf64 rest = t * polynomial(f64, t * t, 2. / 13, 2. / 11, 2. / 9, 2. / 7, 2. / 5, 2. / 3, 2);
+    vf64 logarithm = fma_f64(convert(n, vf64), splat_f64(0.6931471805599453), rest);
+    vf32 result = convert(exp_f64(logarithm * convert(y, vf64)), vf32);
+    result = where_f32((y == 0) | ((size == 1) & (y == y)) | (x == 1), splat_f32(1), result);
+    vbool is_whole = trunc_f32(y) == y, is_odd = is_whole & (trunc_f32(y * 0.5f) != y * 0.5f);
+    result = where_f32(is_odd, copysign_f32(result, x), result);
+    return where_f32((x < 0) & (size < infinity) & ~is_whole, splat_f32(__builtin_nanf("")), result);
+}
+
+// While the quotient is a whole number that the type holds, one fused step gives the exact rest.
+// Rounding may have made the quotient one too large. The C library takes the other lanes.
+#if defined(__FMA__) || defined(__aarch64__)
+#define DEFINE_FMOD(T, LIMIT, exact)                                                              \
+    INLINE v##T fmod_##T(v##T x, v##T y) {                                                        \
+        v##T a = abs_##T(x), b = abs_##T(y), whole = trunc_##T(a / b);                            \
+        v##T rest = fma_##T(-whole, b, a);                                                        \
+        v##T result = copysign_##T(blend_##T(rest < 0, rest + b, rest), x);                       \
+        vbool is_easy = convert((whole < LIMIT) & (rest == rest), vbool);                         \
+        for (unsigned hard = bits(~is_easy); hard; hard &= hard - 1)                              \
+            result[__builtin_ctz(hard)] = exact(x[__builtin_ctz(hard)], y[__builtin_ctz(hard)]);  \
+        return result;                                                                            \
+    }
+DEFINE_FMOD(f32, 0x1p23f, __builtin_fmodf)
+DEFINE_FMOD(f64, 0x1p52, __builtin_fmod)
+#else
+BY_PAIR(fmod, f32, __builtin_fmodf)
+BY_PAIR(fmod, f64, __builtin_fmod)
+#endif
