@@ -33,6 +33,8 @@ def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
     """Plan, and plan again without whatever a target turns out to refuse or to leave to torch."""
     nodes, symbols, trials = to_fx(graph), Symbols(graph, sizes), Trials()
     frozen = frozen_operations(graph)
+    for node in nodes.nodes:
+        node.meta["is_frozen"] = node.name in frozen
     withheld: dict[Node, str] = {}
     unfused: list[RefusedFusion] = []
     while True:

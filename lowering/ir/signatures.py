@@ -21,7 +21,8 @@ class Signatures:
         for tensor in order:  # which grows as sources are found
             if tensor.body is None or is_loaded(tensor):
                 shared = tensor.storage and numbers.setdefault(tensor.storage, len(numbers))
-                entries.append((tensor.dtype, tensor.shape, tensor.strides, shared))
+                layout = tensor.dtype, tensor.shape, tensor.strides
+                entries.append((*layout, shared, tensor.origin.is_frozen))
                 continue
             for read in tensor.reads:
                 if read.tensor not in numbers:
