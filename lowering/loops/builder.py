@@ -51,6 +51,7 @@ from lowering.schedule import (
     Runs,
     Schedule,
     Sweep,
+    Unrolled,
     Vector,
 )
 from lowering.schedule.placement import Member
@@ -133,8 +134,7 @@ class _Builder:
     def _sweep(self, sweep: Sweep, is_lasting: bool = False) -> Sweep:
         self._copy(sweep.copies)
         values, steps = self._values(sweep), sweep.steps or ()
-        reduced = {axis for stage in _stages(sweep) for axis in stage.over}
-        depth = max((i + 1 for i, step in enumerate(steps) if step.axis not in reduced), default=0)
+        depth = max((i + 1 for i, is_in in enumerate(_inside_state(sweep)) if not is_in), default=0)
         with self._section(sweep, sweep.steps), self.scopes.loops(steps[:depth]):
             states = [
                 self._enter(stage, sweep, steps[depth:], is_lasting) for stage in _stages(sweep)
@@ -177,11 +177,11 @@ class _Builder:
 
     def _outlives_steps(self, sweep: Sweep, tiles: Sequence[Constraint]) -> bool:
         stages = _stages(sweep)
-        if not stages or sweep.steps is None or isinstance(stages[0], Dot):
+        if not stages or sweep.steps is None or (isinstance(stages[0], Dot) and sweep.in_place):
             return bool(stages)
         indexing = self.scopes.indexing.within(tiles)
         is_cut = any(indexing[a].start != self.scopes.indexing[a].start for a in stages[0].over)
-        reduces = [step.axis in stages[0].over for step in sweep.steps]
+        reduces = _inside_state(sweep)
         return is_cut or reduces != sorted(reduces)
 
     def _start(self, sweep: Sweep, tiles: Sequence[Constraint]) -> None:
@@ -311,6 +311,12 @@ def _title(stage: Stage) -> str:
 
 def _stages(sweep: Sweep) -> list[Stage]:
     return [member for member in sweep.members if isinstance(member, Stage)]
+
+
+def _inside_state(sweep: Sweep) -> list[bool]:
+    """For each step, whether one state serves all its turns."""
+    reduced = {axis for stage in _stages(sweep) for axis in stage.over}
+    return [step.axis in reduced or isinstance(step, Unrolled) for step in sweep.steps or ()]
 
 
 def _kept_steps(sweep: Sweep) -> list[Vector]:

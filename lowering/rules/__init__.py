@@ -15,6 +15,7 @@ from lowering.rules import (  # noqa: F401
     norms,
     powers,
     products,
+    quantised,
     reductions,
     scatters,
     selection,

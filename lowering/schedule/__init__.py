@@ -1,12 +1,23 @@
 """How a kernel's work is laid out, stated apart from what it computes."""
 
 from lowering.schedule.arrangement import Array, Pass, Place, Sweep
-from lowering.schedule.constraints import Constraint, Grid, MatrixUnit, Runs, Tiling, Vector, Whole
+from lowering.schedule.constraints import (
+    Block,
+    Constraint,
+    Grid,
+    MatrixUnit,
+    Runs,
+    Tiling,
+    Unrolled,
+    Vector,
+    Whole,
+)
 from lowering.schedule.indexing import Indexing, IndexSequence, Level
 from lowering.schedule.placement import Phase, Placement
 from lowering.schedule.schedule import Schedule
 
 __all__ = [
-    "Array", "Constraint", "Grid", "IndexSequence", "Indexing", "Level", "MatrixUnit", "Pass",
-    "Phase", "Place", "Placement", "Runs", "Schedule", "Sweep", "Tiling", "Vector", "Whole",
+    "Array", "Block", "Constraint", "Grid", "IndexSequence", "Indexing", "Level", "MatrixUnit",
+    "Pass", "Phase", "Place", "Placement", "Runs", "Schedule", "Sweep", "Tiling", "Unrolled",
+    "Vector", "Whole",
 ]  # fmt: skip

@@ -34,6 +34,18 @@ class Vector(Constraint):
     label = "step"
 
 
+class Block(Vector):
+    """A step that finer steps of the same sweep cut again."""
+
+    label = "block"
+
+
+class Unrolled(Vector):
+    """Its few pieces are written out, and a stage holds its results for all of them at once."""
+
+    label = "each"
+
+
 class Whole(Constraint):
     """One piece holds the axis, and is padded to `size`. The target guards that it does."""
 

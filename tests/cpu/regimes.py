@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from tests.casekit import StableTopk, difference
 from tests.direct import capture, planned
 
-INF = torch.inf
+INF, INT8 = torch.inf, torch.int8
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,11 @@ product("few_rows", ".panel = in", torch.mm, [(5, 130), (130, 2064)])
 product("product_bf16", "multiply(", F.linear, [(75, 130), (101, 130)], torch.bfloat16)
 product("product_f64", "multiply(", torch.bmm, [(3, 37, 50), (3, 50, 45)], torch.float64)
 product("product_i64", "multiply(", torch.mm, [(37, 50), (50, 45)], torch.int64)
+product("one_row", "thin_product.h", F.linear, [(1, 9001), (70, 9001)])
+product("strips", ".column_stride = 300", torch.mm, [(500, 300), (300, 205)])
+product(
+    "bytes", "multiply(", lambda a, b: torch._int_mm(31 * a, b.T), [(75, 132), (101, 132)], INT8
+)
 product("search", "_add(", lambda q, c: (q @ c.T).topk(7), [(40, 16), (60_001, 16)])
 product("search_split", "_partial", lambda q, c: (q @ c.T).topk(5), [(8, 32), (50_009, 32)])
 product("neighbours", "_of_row(", lambda p: (p @ p.mT).topk(20), [(2, 500, 8)])

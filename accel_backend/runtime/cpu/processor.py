@@ -1,17 +1,23 @@
 """The host's processor, as torch sees it, so that `ATEN_CPU_CAPABILITY` steers both."""
 
 import contextlib
+import operator
 import platform
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 
 import torch
 
-from lowering.targets.cpu import Machine
+from lowering.targets.cpu.machine import Extension, Machine
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_EXTENSIONS = {
+    Extension.BF16: "avx512_bf16",
+    Extension.VNNI: "avx512_vnni",
+    Extension.VPOPCNT: "avx512_vpopcntdq",
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ def host_machine(instructions: InstructionSet) -> Machine:
         instructions.registers,
         torch.get_num_threads(),
         _cache_bytes(),
-        instructions is AVX512 and "avx512_bf16" in _features(),
+        _extensions(instructions),
         _library_types(instructions),
     )
 
@@ -48,8 +54,13 @@ def host_machine(instructions: InstructionSet) -> Machine:
 def features(instructions: InstructionSet) -> tuple[str, ...]:
     """All that kernels for these instructions may use of this machine."""
     sets = {AVX512: [AVX2, AVX512], PORTABLE: []}.get(instructions, [instructions])
-    pairs = ["AVX-512 BF16"] if host_machine(instructions).multiplies_pairs else []
-    return f"{platform.system()} on {platform.machine()}", *(each.name for each in sets), *pairs
+    extras = [f"AVX-512 {each.name}" for each in _EXTENSIONS if each in _extensions(instructions)]
+    return f"{platform.system()} on {platform.machine()}", *(each.name for each in sets), *extras
+
+
+def _extensions(instructions: InstructionSet) -> Extension:
+    found = (each for each, flag in _EXTENSIONS.items() if flag in _features())
+    return reduce(operator.or_, found if instructions is AVX512 else (), Extension.NONE)
 
 
 def _library_types(instructions: InstructionSet) -> frozenset[torch.dtype]:

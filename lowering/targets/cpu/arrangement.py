@@ -1,6 +1,6 @@
 """Arranges the work of a task: each bundle's lanes, method and order, and what it keeps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -26,6 +26,7 @@ from lowering.sizes import contiguous_strides
 from lowering.targets.cpu.costs import Method, is_costly
 from lowering.targets.cpu.product.arrangement import arrange_product
 from lowering.targets.cpu.product.plan import ProductPlan
+from lowering.targets.cpu.product.thin import thin_sums
 from lowering.targets.cpu.staging import CpuSweep, Staging
 
 MOST_KEPT = 1 << 16  # elements of a value that is kept for a later sweep
@@ -36,12 +37,12 @@ class Arranger:
         self,
         placement: Placement,
         tilings: Sequence[Tiling],
-        plan: ProductPlan | None,
+        plans: Mapping[Dot, ProductPlan],
         task: Staging,
     ) -> None:
         self._placement = placement
         self._tilings = tilings
-        self._plan = plan
+        self._plans = plans
         self._task = task
         self._costs = task.costs
         self._waiting = {bundle.members: bundle.roots for bundle in all_bundles(placement)}
@@ -61,7 +62,7 @@ class Arranger:
     def _streamed(self, phase: Phase, bundles: list[Bundle]) -> Pass:
         copies = self._task.place_gathers([root for each in bundles for root in each.roots])
         # A fold's pieces need not be whole vectors, which the slots along a kept axis are.
-        cut = phase.axes if self._plan else [a for x in bundles for s in x.stages for a in s.over]
+        cut = phase.axes if self._plans else [a for x in bundles for s in x.stages for a in s.over]
         tiles = tuple(each for each in self._tilings if each.axis in cut)
         tile = self._task.within(tiles)
         # Copies of the phases, since another pass may make the same stages in places of its own.
@@ -72,8 +73,7 @@ class Arranger:
 
     def _whole(self, phase: Phase, bundles: list[Bundle], tile: Staging) -> Pass:
         if isinstance(dot := phase.members[0], Dot):
-            assert self._plan
-            return arrange_product(phase, dot, self._plan, tile)
+            return arrange_product(phase, dot, self._plans[dot], tile)
         copies = tile.place_gathers([root for each in bundles for root in each.roots])
         sweeps = [sweep for each in bundles for sweep in self._sweeps(each, tile, tile)]
         return Pass(phase, (), tuple(sweeps), copies=copies)
@@ -81,6 +81,8 @@ class Arranger:
     def _sweeps(self, bundle: Bundle, tile: Staging, outer: Staging) -> list[CpuSweep]:
         """The results have their places in `outer`, which is `tile` unless that is streamed."""
         self._waiting.pop(bundle.members, None)
+        if tile is outer and (thin := thin_sums(bundle, tile.places, self._costs, tile.tile)):
+            return [thin.sweep(bundle.stages, tile)]
         lane, method = self._costs.choose(bundle, tile.places, tile.tile, tile is not outer)
         kept = {
             value: tile.place("kept", tile.held_as(value), ending_with(bundle.axes, lane))

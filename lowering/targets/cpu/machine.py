@@ -1,10 +1,20 @@
 """What the schedules need to know of a processor."""
 
+import enum
 from dataclasses import dataclass
 
 import torch
 
 from lowering.sizes import round_up
+
+
+class Extension(enum.Flag):
+    """Instructions that only some processors of a vector width have."""
+
+    NONE = 0
+    BF16 = enum.auto()  # two products of bfloat16 in each lane
+    VNNI = enum.auto()  # four of bytes
+    VPOPCNT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -13,7 +23,7 @@ class Machine:
     registers: int  # vector registers
     threads: int
     cache_bytes: int = 512 << 10  # of each core's second level
-    multiplies_pairs: bool = False  # of bfloat16, in one instruction
+    extensions: Extension = Extension.NONE
     # Types whose large products torch's own library does faster on this processor.
     library_types: frozenset[torch.dtype] = frozenset()
 

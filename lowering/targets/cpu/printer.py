@@ -2,13 +2,11 @@
 
 from contextlib import ExitStack
 
-from lowering.ir import Axis, Dot, Stage
+from lowering.ir import Dot, Stage
 from lowering.loops import (
     Finish,
     Loop,
     LoopKernel,
-    Move,
-    Multiply,
     Note,
     Recall,
     Resume,
@@ -21,24 +19,23 @@ from lowering.loops import (
     Update,
     Window,
 )
-from lowering.schedule import Grid
+from lowering.schedule import Block, Grid
 from lowering.sizes import Size, ceil_div, product
 from lowering.targets.cpu.accumulators import Accumulator, OnlineFold, accumulator_for
-from lowering.targets.cpu.expressions import ExpressionPrinter
-from lowering.targets.cpu.product.plan import Form
+from lowering.targets.cpu.product.printer import ProductPrinter
+from lowering.targets.cpu.product.thin import ThinSweep
 from lowering.targets.cpu.schedule import CpuSchedule
 from lowering.targets.cpu.staging import CpuSweep
-from lowering.targets.cpu.text import c_size, element_name
+from lowering.targets.cpu.text import c_size
 
 
-class Printer(ExpressionPrinter):
+class Printer(ProductPrinter):
     def __init__(self, schedule: CpuSchedule, loops: LoopKernel) -> None:
-        super().__init__(loops, schedule.held_as)
+        super().__init__(loops, schedule.held_as, schedule.products)
         self.keys: list[str] = []  # each says which tile a cached copy holds
         self._schedule = schedule
         self._accumulators: dict[Stage, Accumulator] = {}
         self._slots: dict[Slots, str] = {}
-        self._pairs_rows = False
 
     def locate_task(self, loops: LoopKernel) -> Size:
         """Declares where the task starts along each row axis. Returns the number of tasks."""
@@ -59,7 +56,10 @@ class Printer(ExpressionPrinter):
         counter, span, size = level.counter, c_size(level.span), level.constraint.size
         if isinstance(level.constraint, Grid):
             return self.visit(loop.body)
-        if level.constraint.axis is self.lane and level.valid != size:
+        if isinstance(self.sweep, ThinSweep) and self.sweep.is_inner(level.constraint):
+            return self.thin_loop(loop)
+        is_vector = level.constraint.axis is self.lane and not isinstance(level.constraint, Block)
+        if is_vector and level.valid != size:
             lines = f"FOR_LANES({counter}, {span}, {{", "});"
         else:
             step = f"{counter}++" if size == 1 else f"{counter} += {c_size(size)}"
@@ -81,7 +81,7 @@ class Printer(ExpressionPrinter):
         sweep = section.sweep
         assert isinstance(sweep, CpuSweep)
         lanes = [level for level in section.steps if level.constraint.axis is sweep.lane]
-        self.lane, self._pairs_rows = sweep.lane if lanes else None, sweep.pairs_rows
+        self.lane, self.sweep = sweep.lane if lanes else None, sweep
         self.counts_lanes = any(level.counter != 0 for level in lanes)
         with ExitStack() as guard:
             if section.key is not None:
@@ -93,22 +93,11 @@ class Printer(ExpressionPrinter):
             self.visit(section.body)
         self.lane = None
 
-    def move(self, move: Move) -> None:
-        to, source = move.destination, move.source
-        *_, inner, lane = to.address.spans
-        if self._pairs_rows:
-            sizes = (to.address.stride(inner), _valid(to, inner), _valid(to, lane))
-            return self.code(f"pair_rows({self.pointer(to)}, {', '.join(map(c_size, sizes))});")
-        sequences = source.address.access.sequences
-        unit = next(a for a, each in sequences.items() if each.stride == 1 and each.size != 1)
-        arguments = [self.pointer(to), c_size(to.address.stride(unit))]
-        arguments += [self.pointer(source), c_size(source.address.stride(lane))]
-        arguments += [c_size(_valid(to, lane)), c_size(_valid(to, unit))]
-        self.code(f"transpose_{element_name(source.place.dtype)}({', '.join(arguments)});")
-
     def start(self, start: Start) -> None:
         state = start.state
-        if not isinstance(state.stage, Dot):
+        if isinstance(state.sweep, ThinSweep):
+            self.start_block(state)
+        elif not isinstance(state.stage, Dot):
             self._accumulators[state.stage] = accumulator_for(state, self, self._schedule.costs)
             self._accumulators[state.stage].start(state)
 
@@ -129,35 +118,15 @@ class Printer(ExpressionPrinter):
         self.assign(recall.result, fold.number(recall.number))
 
     def update(self, update: Update) -> None:
+        if isinstance(update.state.sweep, ThinSweep):
+            return self.update_block(update)
         self._accumulators[update.state.stage].update(update)
 
     def finish(self, finish: Finish) -> None:
-        if not isinstance(finish.state.stage, Dot):
+        if isinstance(finish.state.sweep, ThinSweep):
+            self.finish_block(finish)
+        elif not isinstance(finish.state.stage, Dot):
             self._accumulators[finish.state.stage].finish(*finish.windows)
-
-    def multiply(self, multiply: Multiply) -> None:
-        scalars, panel, sums = multiply.first, multiply.second, multiply.sums
-        mapping, plan = multiply.state.mapping, self._schedule.product
-        assert isinstance(scalars, Window) and isinstance(panel, Window)
-        assert sums and mapping and plan
-        (row,), (column,), (depth,) = mapping.rows, mapping.columns, mapping.depth
-        is_thin = plan.form is Form.ALONG_DEPTH
-        fields = {
-            "sums": self.pointer(sums),
-            "sums_stride": c_size(sums.address.stride(column if is_thin else row)),
-            "scalars": self.pointer(scalars),
-            "row_stride": c_size(scalars.address.stride(row)),
-            **({} if is_thin else {"depth_stride": c_size(scalars.address.stride(depth))}),
-            "panel": self.pointer(panel),
-            "panel_stride": c_size(panel.address.stride(column if is_thin else depth)),
-            "depth": c_size(product(_valid(panel, axis) for axis in multiply.state.stage.over)),
-            **({"resumes": f"{c_size(sum(multiply.resumes))} > 0"} if multiply.resumes else {}),
-        }
-        block = (sequence.size for sequence in mapping.accumulator.values())
-        shape = ", ".join(map(c_size, (_valid(sums, row), _valid(sums, column), *block)))
-        with self.code.indented("multiply((product) {", f"}}, {shape});"):
-            for name, text in fields.items():
-                self.code(f".{name} = {text},")
 
     def _slot(self, state: State) -> str:
         assert state.slots
@@ -165,7 +134,3 @@ class Printer(ExpressionPrinter):
             kind = self._accumulators[state.stage].type
             self._slots[state.slots] = self.reserve("states", kind, state.slots.count)
         return f"{self._slots[state.slots]}[{c_size(state.slot)}]"
-
-
-def _valid(window: Window, axis: Axis) -> Size:
-    return window.address.spans[axis].sequence.valid

@@ -9,6 +9,7 @@ from lowering.schedule.places import memory_places, needed, unit_axis
 from lowering.sizes import product
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.machine import Machine
+from lowering.targets.cpu.product.thin import thin_sums
 
 TASK_ELEMENTS = 4096  # so that a task's passes find its rows in the first-level cache
 PAGE = 1024  # elements of each row, when a task reduces down its columns
@@ -70,6 +71,9 @@ def _wanted(
     places, whole = memory_places(kernel), Indexing()
     wanted: dict[Axis | None, int] = {}
     for bundle in bundles:
+        if thin := thin_sums(bundle, places, costs, whole):
+            wanted[thin.rows] = max(costs.lanes, thin.height)
+            continue
         lane, method = costs.choose(bundle, places, whole)
         read = [places[value] for value in needed(bundle.roots, places) if value in places]
         turned = {unit_axis(place, whole) for place in read if costs.transposes(place, whole, lane)}

@@ -1,13 +1,14 @@
 """Cuts a kernel into tasks for the threads, and refuses the fusions that would run badly."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import starmap
 
 import torch
 
-from lowering.ir import Axes, Axis, Carry, Kernel, Load, Stage, TopK, volume, walk, without
+from lowering.ir import Axes, Axis, Carry, Dot, Kernel, Load, Stage, TopK, volume, walk, without
 from lowering.passes.bounds import INT32_MAX
 from lowering.refusal import Refusal
 from lowering.schedule import Grid, Indexing, Pass, Placement, Schedule, Tiling
@@ -36,7 +37,7 @@ class CpuSchedule(Schedule):
     bundles: list[Bundle]
     costs: Costs
     sizes: Sizes
-    product: ProductPlan | None = None
+    products: Mapping[Dot, ProductPlan] = field(default_factory=dict)
 
     @cached_property
     def task(self) -> Indexing:
@@ -62,7 +63,7 @@ class CpuSchedule(Schedule):
     def passes(self) -> list[Pass]:
         tilings = [each for each in self.constraints if isinstance(each, Tiling)]
         task = Staging(self.kernel, self.costs, self.held_as, self.task)
-        return Arranger(self.placement, tilings, self.product, task).passes()
+        return Arranger(self.placement, tilings, self.products, task).passes()
 
 
 def fusion_limits(machine: Machine) -> FusionLimits:
@@ -118,7 +119,7 @@ def _schedule(kernel: Kernel, machine: Machine, sizes: Sizes) -> CpuSchedule:
         bundles=bundles,
         costs=costs,
         sizes=sizes,
-        product=plan,
+        products={dot: plan},
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,7 +18,8 @@ from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.prefetching import lookahead
 from lowering.targets.cpu.text import Narrowing, lane_type
 
-_TRANSPOSABLE = (torch.float16, torch.bfloat16)  # besides the types that vectors hold
+S = TypeVar("S", bound=Sweep)
+_TRANSPOSABLE = (torch.float16, torch.bfloat16, torch.int8)  # besides the types that vectors hold
 MOST_CACHED = 1 << 18  # elements of a tile that a later sweep still finds in the cache
 
 
@@ -26,7 +27,6 @@ MOST_CACHED = 1 << 18  # elements of a tile that a later sweep still finds in th
 class CpuSweep(Sweep):
     lane: Axis | None = None
     method: Method | None = None
-    pairs_rows: bool = False  # of a panel, where they lie
 
 
 class Staging:
@@ -151,3 +151,8 @@ class Staging:
 
 def filled(copy: Sweep) -> Place:
     return copy.writes[0][0]
+
+
+def cached(copy: S) -> S:
+    """Made again only when the tile has moved along one of its axes."""
+    return replace(copy, copies=tuple(map(cached, copy.copies)), is_cached=True)

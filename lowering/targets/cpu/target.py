@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from lowering.ir import Kernel, TopK, Value, volume
-from lowering.ir.dtypes import NAMES
 from lowering.loops import build_loops
 from lowering.schedule import Schedule
 from lowering.sizes import Sizes
@@ -42,7 +41,7 @@ class CpuTarget(Target):
 
     def emit(self, schedule: Schedule, name: str) -> str:
         assert isinstance(schedule, CpuSchedule)
-        kernel, plan, loops = schedule.kernel, schedule.product, build_loops(schedule)
+        kernel, loops = schedule.kernel, build_loops(schedule)
         printer = Printer(schedule, loops)
         tasks = printer.locate_task(loops)
         printer.visit(loops.body)
@@ -58,7 +57,7 @@ class CpuTarget(Target):
                 name=name,
                 provenance=provenance(kernel),
                 lanes=schedule.costs.lanes,
-                factor=NAMES[kernel.dots[0].dtype] if plan else None,
+                includes=printer.includes,
                 orders=list(dict.fromkeys(map(Order.of, selections))),
                 axes=", ".join(f"{axis.name} < {c_size(axis.size)}" for axis in kernel.axes),
                 parameters=[*buffers, *(f"i64 {symbol}" for symbol in kernel.symbols)],
@@ -66,8 +65,7 @@ class CpuTarget(Target):
                 arrays=printer.arrays,
                 types=printer.types,
                 keys=printer.keys,
-                plan=plan,
-                stored=NAMES[plan.stored_type] if plan else None,
+                has_products=bool(kernel.dots),
                 body=printer.code.lines,
                 tasks=c_size(tasks),
                 work=c_size(sum(schedule.work.values())),

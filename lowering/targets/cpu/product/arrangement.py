@@ -1,32 +1,50 @@
 """The pass that makes one tile of a product: where its factors are copied to, and when."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from lowering.ir import Dot, Value
-from lowering.schedule import Constraint, Pass, Phase, Runs, Sweep, Tiling
+from lowering.ir import Dot, Index, Value, without
+from lowering.schedule import Block, Constraint, Pass, Phase, Place, Runs, Sweep, Tiling, Vector
 from lowering.schedule.bundles import ending_with
-from lowering.sizes import exact_quotient
+from lowering.sizes import Size, ceil_div, contiguous_strides, exact_quotient, floor_div, product
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along
-from lowering.targets.cpu.staging import Staging, filled
+from lowering.targets.cpu.product.terms import Term
+from lowering.targets.cpu.product.thin import thin_product
+from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Interleaving(CpuSweep):
+    """Packs the steps of the depth that share a lane, in a panel that has just been filled."""
+
+    term: Term
+    rows: Size
+    width: Size
 
 
 def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) -> Pass:
+    if plan.form is Form.ALONG_DEPTH:
+        thin = thin_product(dot, plan, tile.places, tile.costs)
+        assert thin
+        return Pass(phase, (), (thin.sweep([dot], tile),))
     layout = plan.sums_layout(dot)
     # A run ends within a vector, and the next run writes over the rest.
     sums = tile.place("sums", dot.dtype, layout, spare=bool(dot.groups))
     tiles: list[Constraint] = [Tiling(dot.over[0], plan.tile_depth)] if plan.tile_depth else []
     before: dict[Value, Sweep] = {}
     within: dict[Value, Sweep] = {}
+    reads: dict[Value, Place] = {}
     if plan.keeps_panel:
-        before[plan.panel] = _cached(_panel(dot, plan, tile.within(())))
+        copy, reads[plan.panel] = _panel(dot, plan, tile.within(()))
+        before[plan.panel] = cached(copy)
     elif not _is_panel_ready(dot, plan, tile):
-        (within if tiles else before)[plan.panel] = _panel(dot, plan, tile.within(tiles))
+        copy, reads[plan.panel] = _panel(dot, plan, tile.within(tiles))
+        (within if tiles else before)[plan.panel] = copy
     if dot.choice:
         before[dot.choice] = tile.keep("choices", dot.choice, (plan.columns,))
         tiles.append(Runs(plan.columns, tile.tile.extent(plan.columns), dot))
     if not plan.reads_scalars_in_place(dot):
         within[plan.scalars] = _scalars(dot, plan, tile.within(tiles))
-    reads = {value: filled(copy) for value, copy in (before | within).items()}
+    reads = {value: filled(copy) for value, copy in (before | within).items()} | reads
     sweep = tile.routine(
         layout[:-2], reads, members=(dot,), results={dot: (sums,)}, copies=tuple(within.values())
     )
@@ -34,19 +52,50 @@ def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) ->
     return Pass(phase, tuple(tiles), (sweep,), copies=tuple(before.values()))
 
 
-def _panel(dot: Dot, plan: ProductPlan, tile: Staging) -> Sweep:
-    last = (*dot.over, plan.columns)
-    layout = ending_with(plan.panel.axes, *(last[::-1] if plan.form is Form.ALONG_DEPTH else last))
+def _panel(dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:
+    """The copy, and the place that the product is given."""
+    layout = ending_with(plan.panel.axes, *dot.over, plan.columns)
     copy = tile.keep("panel", plan.panel, layout, dtype=dot.dtype)
-    if plan.form is not Form.PAIRED:
-        return copy
-    reads = {plan.panel: filled(copy)}
-    return tile.routine(layout[:-2], reads, writes=copy.writes, copies=(copy,), pairs_rows=True)
+    place = filled(copy)
+    if plan.has_strips:
+        copy, place = _in_strips(copy, dot, plan, tile)
+    if (step := plan.term.step) == 1:
+        return copy, place
+    width = place.index.stride(dot.over[0])
+    strips = ceil_div(tile.tile.extent(plan.columns), width) if plan.has_strips else 1
+    packing = Interleaving(
+        steps=tuple(Vector(axis, 1) for axis in layout[:-2]),
+        reads={plan.panel: place},
+        writes=((place, plan.panel),),
+        copies=(copy,),
+        in_place=True,
+        term=plan.term,
+        rows=strips * tile.tile.extent(dot.over[0]),
+        width=width,
+    )
+    strides = place.index.strides | {dot.over[0]: floor_div(width, step)}
+    if plan.has_strips:
+        strides[plan.columns] = floor_div(strides[plan.columns], step)
+    return packing, replace(place, index=tile.tile.relative([*strides], [*strides.values()]))
 
 
-def _cached(copy: Sweep) -> Sweep:
-    """Made again only when the tile has moved along one of its axes."""
-    return replace(copy, copies=tuple(map(_cached, copy.copies)), is_cached=True)
+def _in_strips(copy: CpuSweep, dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:
+    """The same copy, strip by strip. The place that is returned is right at each strip's start."""
+    width, columns, extent = plan.block[1] * tile.costs.lanes, plan.columns, tile.tile.extent
+    outer = without(ending_with(plan.panel.axes, *dot.over), (*dot.over, columns))
+    shape = [*map(extent, outer), ceil_div(extent(columns), width), *map(extent, dot.over), width]
+    strides = dict(zip((*outer, None, *dot.over, columns), contiguous_strides(shape), strict=True))
+    depth = product(map(extent, dot.over))
+    axes = (*outer, *dot.over, columns)
+    within = tile.tile.relative(axes, [strides[axis] for axis in axes])
+    strip = Block(columns, width)
+    start = tile.tile.within([strip]).levels(columns)[-1].counter
+    memory = replace(filled(copy).memory, count=product(shape) + tile.costs.lanes)
+    steps = list(copy.steps or ())
+    steps.insert(next((i for i, x in enumerate(steps) if x.axis is columns), len(steps)), strip)
+    written = Place(memory, within + start * (depth - 1), columns)
+    starts = within + Index({columns: depth - 1}, (1 - depth) * tile.tile[columns].start)
+    return replace(copy, steps=tuple(steps), writes=((written, plan.panel),)), Place(memory, starts)
 
 
 def _is_panel_ready(dot: Dot, plan: ProductPlan, tile: Staging) -> bool:
@@ -57,7 +106,7 @@ def _is_panel_ready(dot: Dot, plan: ProductPlan, tile: Staging) -> bool:
 
 def _scalars(dot: Dot, plan: ProductPlan, tile: Staging) -> Sweep:
     lane = tile.best_lane(plan.scalars, plan.scalars.axes)
-    is_across = lane is plan.rows and plan.form is not Form.PAIRED
+    is_across = lane is plan.rows and plan.term.step == 1
     last = (*dot.over, plan.rows) if is_across else (plan.rows, *dot.over)
     layout, is_flat = ending_with(plan.scalars.axes, *last), len(dot.over) > 1 and not is_across
-    return tile.keep("scalars", plan.scalars, layout, is_flat, plan.stored_type)
+    return tile.keep("scalars", plan.scalars, layout, is_flat, plan.term.stored)

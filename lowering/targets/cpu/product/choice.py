@@ -68,7 +68,7 @@ def _multiplying(tiler: Tiler, plan: ProductPlan, vectors: float) -> float:
     rows = plan.tile_rows or costs.volume([plan.rows])
     alone = rows % plan.block[0] % 4  # rows that are left to blocks of one
     slowdown = 1 + (alone + 2) / rows + (0.3 if plan.block[1] == 1 else 0)
-    return vectors * tiler.depth * slowdown / (4 if plan.form is Form.PAIRED else 2)
+    return vectors * tiler.depth * slowdown * plan.term.cycles / plan.term.step
 
 
 def _fetching(tiler: Tiler, plan: ProductPlan) -> float:
@@ -84,7 +84,7 @@ def _fetching(tiler: Tiler, plan: ProductPlan) -> float:
     cycles = packings * _copying(costs, plan.panel, plan.columns)
     if plan.is_resident and tiler.depth * tiler.sums_per_row > tiler.cache:  # the panel spills
         cycles += COPY / 2 * tiler.tiles(plan, sharing) * _vectors(costs, plan.panel)
-    is_in_place = plan.reads_scalars_in_place(dot)
+    is_in_place = plan.reads_scalars_in_place(dot) or plan.form is Form.ALONG_DEPTH
     once = _vectors(costs, plan.scalars) if is_in_place else _copying(costs, plan.scalars, None)
     return cycles + once * tiler.tiles(plan, without(dot.axes, plan.scalars.axes))
 

@@ -3,17 +3,15 @@
 import enum
 from dataclasses import dataclass
 
-import torch
-
 from lowering.ir import Axes, Axis, Dot, Load, Stage, Store, Value, walk, without
 from lowering.ir.dtypes import arithmetic_type
 from lowering.schedule import MatrixUnit, Tiling, Vector
 from lowering.schedule.bundles import Bundle, ending_with
+from lowering.targets.cpu.product.terms import Term, plain_term
 
 
 class Form(enum.Enum):
     PLAIN = enum.auto()
-    PAIRED = enum.auto()  # bfloat16, two steps of the depth at a time
     ALONG_DEPTH = enum.auto()  # few columns, so the lanes run along the depth instead
     FEW_ROWS = enum.auto()  # the panel is the large factor, and passes through in shallow tiles
 
@@ -28,16 +26,18 @@ class ProductPlan:
     block: tuple[int, int] = (1, 1)  # the rows, and the vectors of columns, in registers
     tile_rows: int | None = None  # None for all
     tile_columns: int | None = None
-    tile_depth: int | None = None
+    tile_depth: int | None = None  # along the first axis of the depth
     keeps_panel: bool = True  # whole in depth, for the next tile
     form: Form = Form.PLAIN
     is_narrow: bool = False  # the scalars lie along few rows, so the depth takes short steps too
+    packed_term: Term | None = None  # if a lane holds more than one step of the depth
+    has_strips: bool = False  # or else the panel lies in rows
+    fetches_panel: bool = False  # early, since it is larger than the cache
+    fetches_scalars: bool = False
 
     @property
-    def stored_type(self) -> torch.dtype:
-        """In which the scalars are read."""
-        widens = self.form in (Form.PAIRED, Form.ALONG_DEPTH)
-        return self.scalars.dtype if widens else arithmetic_type(self.scalars.dtype)
+    def term(self) -> Term:
+        return self.packed_term or plain_term(arithmetic_type(self.scalars.dtype))
 
     def sums_layout(self, dot: Dot) -> Axes:
         last = (self.rows, self.columns)
@@ -45,15 +45,15 @@ class ProductPlan:
 
     def reads_scalars_in_place(self, dot: Dot) -> bool:
         is_near = self.is_narrow or lies_along(self.scalars, dot, dot.over[0])
-        return is_near and self.scalars.dtype == self.stored_type
+        return is_near and self.scalars.dtype == self.term.stored
 
     def matrix_unit(self, dot: Dot, lanes: int) -> MatrixUnit:
         """What the registers hold of the sums, and one step of the depth."""
-        width, depth = (1, lanes) if self.form is Form.ALONG_DEPTH else (lanes, 1)
+        width, depth = (1, lanes) if self.form is Form.ALONG_DEPTH else (lanes, self.term.step)
         return MatrixUnit(
             rows=(Vector(self.rows, self.block[0]),),
             columns=(Vector(self.columns, self.block[1] * width),),
-            depth=(Vector(dot.over[-1], 2 if self.form is Form.PAIRED else depth),),
+            depth=(Vector(dot.over[-1], depth),),
         )
 
     def tile(self, axis: Axis) -> int | None:

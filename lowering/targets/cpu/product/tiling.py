@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
-
-from lowering.ir import Axis, Dot, Kernel, volume, without
-from lowering.sizes import Sizes, ceil_div, exact_quotient, round_up
+from lowering.ir import Axis, Dot, Kernel, Load, volume, without
+from lowering.schedule.places import memory_places
+from lowering.sizes import Sizes, ceil_div, round_up
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, unit_axes
+from lowering.targets.cpu.product.terms import packed_term
+from lowering.targets.cpu.product.thin import thin_product
 
 FEW_ROWS = 16  # with which copying the other factor would be most of the work
 SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
@@ -41,12 +42,18 @@ class Tiler:
 
     def tiled(self, plan: ProductPlan) -> ProductPlan:
         plan = replace(plan, form=self._form(plan))
+        if plan.form is Form.PLAIN:
+            plan = replace(plan, packed_term=packed_term(self.dot, self.machine))
         plan = replace(plan, block=self._block(plan), is_narrow=self._is_narrow(plan))
         narrowest = min(self._strip(plan), self.costs.volume([plan.columns]))
         fits = self.depth * narrowest <= 4 * self.cache
         plan = replace(plan, keeps_panel=fits and plan.form is not Form.FEW_ROWS)
         rows, columns = self._largest_tile(plan)
         plan = replace(plan, tile_depth=self._tile_depth(plan, columns))
+        return self._with_memory_settled(self._shared_out(plan, rows, columns))
+
+    def _shared_out(self, plan: ProductPlan, rows: int, columns: int) -> ProductPlan:
+        """With the largest tiles that still give each thread work."""
         while True:
             plan = replace(
                 plan,
@@ -67,17 +74,15 @@ class Tiler:
         return math.prod(ceil_div(size, tile or size) for size, tile in counts)
 
     def _form(self, plan: ProductPlan) -> Form:
-        dot, lanes = self.dot, self.costs.lanes
+        dot = self.dot
         is_large = {
             axis: self.depth * self.costs.volume([axis]) > self.cache // 4 and not dot.groups
             for axis in (plan.rows, plan.columns)
         }
         if (
             is_large[plan.rows]
-            and dot.dtype == torch.float32
-            and lies_along(plan.scalars, dot, dot.over[0])
-            and 2 * lanes <= self.depth <= self.cache // 2
-            and self.sizes.at_most(plan.columns.size, lanes // 2)
+            and thin_product(dot, plan, memory_places(self.kernel), self.costs)
+            and self.sizes.at_most(plan.columns.size, self._most_thin_columns(plan))
         ):
             return Form.ALONG_DEPTH
         if (
@@ -88,20 +93,39 @@ class Tiler:
             and self.sizes.at_most(volume(dot.over), DEEPEST_SHALLOW)
         ):
             return Form.FEW_ROWS
-        is_even = len(dot.over) == 1 and exact_quotient(dot.over[0].length, 2) is not None
-        is_paired = self.machine.multiplies_pairs and dot.left.dtype == torch.bfloat16
-        return Form.PAIRED if is_paired and is_even else Form.PLAIN
+        return Form.PLAIN
+
+    def _most_thin_columns(self, plan: ProductPlan) -> int:
+        if not self.dot.dtype.is_floating_point:
+            return self.costs.lanes // 4
+        is_in_place = isinstance(plan.scalars, Load) and plan.scalars.dtype == self.dot.dtype
+        return self.costs.lanes // 2 if is_in_place else self.costs.lanes
+
+    def _with_memory_settled(self, plan: ProductPlan) -> ProductPlan:
+        if plan.form is not Form.PLAIN:
+            return replace(plan, fetches_panel=plan.form is Form.FEW_ROWS)
+        columns = plan.tile_columns or self.costs.volume([plan.columns])
+        has_strips = columns > self._strip(plan) and not self.dot.groups
+        is_far = self.costs.volume(plan.scalars.axes) > self.cache // 2
+        return replace(
+            plan,
+            has_strips=has_strips,
+            fetches_panel=has_strips and self.depth * columns > self.cache // 2,
+            fetches_scalars=is_far and plan.reads_scalars_in_place(self.dot) and not plan.is_narrow,
+        )
 
     def _is_narrow(self, plan: ProductPlan) -> bool:
-        if plan.form is not Form.PLAIN or not lies_along(plan.scalars, self.dot, plan.rows):
+        is_plain = plan.form is Form.PLAIN and plan.term.step == 1
+        if not is_plain or not lies_along(plan.scalars, self.dot, plan.rows):
             return False
         return abs(self.sizes.hint(plan.scalars.indices[0].stride(self.dot.over[0]))) <= FEW_ROWS
 
     def _block(self, plan: ProductPlan) -> tuple[int, int]:
         lanes = self.costs.lanes
         if plan.form is Form.ALONG_DEPTH:
-            width = 2 if plan.columns.size == 2 or lanes < 16 else 4
-            return lanes // width, width
+            thin = thin_product(self.dot, plan, memory_places(self.kernel), self.costs)
+            assert thin
+            return thin.height, thin.width
         vectors = ceil_div(self.costs.volume([plan.columns]), lanes)
         if self.machine.registers < 32:
             return (6, 2) if vectors > 1 else (12, 1)
@@ -138,10 +162,10 @@ class Tiler:
 
     def _tile_depth(self, plan: ProductPlan, columns: int) -> int | None:
         most = SHALLOW if plan.form is Form.FEW_ROWS else max(self.cache // 2 // columns, 64)
-        can_resume = len(self.dot.over) == 1 and not self.dot.groups
-        if not can_resume or plan.form is Form.ALONG_DEPTH or 2 * self.depth <= 3 * most:
+        if self.dot.groups or plan.form is Form.ALONG_DEPTH or 2 * self.depth <= 3 * most:
             return None
-        return round_up(ceil_div(self.depth, ceil_div(self.depth, most)), SHALLOW)
+        even = round_up(ceil_div(self.depth, ceil_div(self.depth, most)), SHALLOW)
+        return ceil_div(even, self.costs.volume(self.dot.over[1:]))
 
     def _even(self, plan: ProductPlan, axis: Axis, most: int, step: int) -> int | None:
         if plan.is_resident and axis not in self.kernel.rows:

@@ -1,0 +1,47 @@
+// What all products share: their operands, and the layouts of the panel.
+//
+// The panel is the factor whose columns fill the lanes. It lies either in rows, or in strips, each
+// as wide as a block of sums and one unbroken stream through the depth.
+#pragma once
+#include "memory.h"
+
+#define TURN 4  // steps of the depth in each turn of the innermost loop
+
+typedef struct {
+    void *sums;
+    i64 sums_stride;
+    const void *scalars;
+    i64 row_stride, depth_stride;
+    const void *panel;
+    i64 panel_stride;   // from one step to the next
+    i64 column_stride;  // 1 for rows. A strip starts at its first column times this.
+    i64 depth;
+    bool resumes;          // whether the sums hold the result of the depth before
+    bool fetches_scalars;  // of the next rows, early
+    int lines_ahead;       // of the panel, to ask for in each turn
+} product;
+
+// How far from the part of the panel that `p` is at lies the part to ask for meanwhile.
+INLINE i64 distance_ahead(const product p, i64 column, i64 columns, int width) {
+    if (p.column_stride == 1) {  // the rows below, in the order of their addresses
+        const i64 passed = column * p.depth;
+        return (p.depth + passed / columns) * p.panel_stride + passed % columns - column;
+    }
+    const bool goes_deeper = column + width >= columns && p.depth < p.column_stride;
+    return goes_deeper ? p.depth * width - column * p.column_stride : width * p.column_stride;
+}
+
+// Packs each `count` rows into one, whose lanes then hold that many steps of the depth.
+// `shift` drops the empty half of a bfloat16, and `flip` makes bytes unsigned.
+INLINE void interleave(void *panel, i64 rows, i64 width, const int count, int shift, uint32_t flip) {
+    const int bits = 32 / count;
+    for (i64 row = 0; row < rows / count; row++)
+        for (i64 column = 0; column < width; column += LANES) {
+            vu32 packed = {0};
+            UNROLLED for (int i = 0; i < count; i++) {
+                const vu32 one = (vu32)load_i32((i32 *)panel + (count * row + i) * width + column, LANES);
+                packed |= (one >> shift & (1u << bits) - 1) << bits * i;
+            }
+            store_i32((i32 *)panel + row * width + column, (vi32)(packed ^ flip), LANES);
+        }
+}

@@ -1,0 +1,34 @@
+// What a product adds to a vector of sums at each step, other than a plain multiplication.
+// `product/terms.py` says when each is used.
+#pragma once
+#include "functions.h"
+#include "panel.h"
+
+#define DEFINE_TERM(name, T, text)                                                                \
+    INLINE v##T name(v##T scalar, v##T column, v##T sums) {                                       \
+        __asm__(text " %2, %1, %0" : "+v"(sums) : "v"(column), "v"(scalar));                      \
+        return sums;                                                                              \
+    }
+DEFINE_TERM(add_bf16_pairs, f32, "vdpbf16ps")
+DEFINE_TERM(add_i8_quads, i32, "vpdpbusd")
+
+// That instruction wants unsigned columns, so the panel holds them 128 too large.
+INLINE void remove_offset(const product p, i64 rows, i64 columns) {
+    for (i64 row = 0; row < rows; row++) {
+        const i32 *scalars = (const i32 *)((const i8 *)p.scalars + row * p.row_stride);
+        vi32 excess = {0};
+        FOR_LANES(step, p.depth / 4, {
+            excess = add_i8_quads(load_i32(scalars + step, n), splat_i32(0x80808080), excess);
+        });
+        excess = across(add_i32, excess);
+        i32 *sums = (i32 *)p.sums + row * p.sums_stride;
+        for (i64 column = 0; column < columns; column += LANES)
+            store_i32(sums + column, load_i32(sums + column, LANES) - excess, LANES);
+    }
+}
+
+INLINE vi32 add_i16_pairs(vi32 scalar, vi32 column, vi32 sums) {
+    vi32 term;  // in one statement, or the compiler regroups the sums and runs out of registers
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(term) : "v"(column), "v"(scalar));
+    return sums;
+}

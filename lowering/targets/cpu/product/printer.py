@@ -1,0 +1,181 @@
+"""Prints products: the calls of their routines, and the blocks of sums of the thin ones."""
+
+from collections.abc import Mapping
+
+import torch
+
+from lowering.ir import Axis, Dot, Reduce, Stage
+from lowering.ir.dtypes import NAMES
+from lowering.loops import (
+    Compute,
+    Finish,
+    Loop,
+    LoopKernel,
+    Move,
+    Multiply,
+    State,
+    Update,
+    Var,
+    Window,
+)
+from lowering.schedule import Sweep, Unrolled
+from lowering.sizes import Size, ceil_div, is_static, product
+from lowering.targets.cpu.expressions import ExpressionPrinter
+from lowering.targets.cpu.product.arrangement import Interleaving
+from lowering.targets.cpu.product.plan import ProductPlan
+from lowering.targets.cpu.product.thin import ThinSweep
+from lowering.targets.cpu.text import Narrowing, c_size, element_name
+
+TURN = 4  # as in `panel.h`
+CACHE_LINE = 64
+
+
+class ProductPrinter(ExpressionPrinter):
+    def __init__(
+        self, loops: LoopKernel, held_as: Narrowing, plans: Mapping[Dot, ProductPlan]
+    ) -> None:
+        super().__init__(loops, held_as)
+        self.sweep: Sweep | None = None  # that is being printed
+        self.includes: list[tuple[str, dict[str, object]]] = []  # each with the macros it takes
+        self._plans = plans
+        self._blocks: dict[Stage, str] = {}
+        self._factors: dict[Var, tuple[Var, ...]] = {}  # of the terms of the thin sums
+        self._turns: dict[Axis | None, Size] = {}  # the counters of the unrolled loops
+
+    def move(self, move: Move) -> None:
+        to, source = move.destination, move.source
+        if isinstance(self.sweep, Interleaving):
+            return self._interleave(to, self.sweep)
+        *_, lane = to.address.spans
+        sequences = source.address.access.sequences
+        unit = next(a for a, each in sequences.items() if each.stride == 1 and each.size != 1)
+        arguments = [self.pointer(to), c_size(to.address.stride(unit))]
+        arguments += [self.pointer(source), c_size(source.address.stride(lane))]
+        arguments += [c_size(_valid(to, lane)), c_size(_valid(to, unit))]
+        self.code(f"transpose_{element_name(source.place.dtype)}({', '.join(arguments)});")
+
+    def multiply(self, multiply: Multiply) -> None:
+        scalars, panel, sums = multiply.first, multiply.second, multiply.sums
+        dot, mapping = multiply.state.stage, multiply.state.mapping
+        if isinstance(scalars, Var) and isinstance(panel, Var):
+            return self._add_to_block(multiply.state, (scalars, panel))
+        assert isinstance(scalars, Window) and isinstance(panel, Window)
+        assert isinstance(dot, Dot) and sums and mapping
+        (row,), (column,), (depth,) = mapping.rows, mapping.columns, mapping.depth
+        plan = self._plans[dot]
+        height, width = (sequence.size for sequence in mapping.accumulator.values())
+        fields = {
+            "sums": self.pointer(sums),
+            "sums_stride": c_size(sums.address.stride(row)),
+            "scalars": self.pointer(scalars),
+            "row_stride": c_size(scalars.address.stride(row)),
+            "depth_stride": c_size(scalars.address.stride(depth)),
+            "panel": self.pointer(panel),
+            "panel_stride": c_size(panel.address.stride(depth) * plan.term.step),
+            "column_stride": c_size(panel.address.stride(column)),
+            "depth": c_size(product(_valid(panel, axis) for axis in dot.over)),
+        }
+        if multiply.resumes:
+            fields["resumes"] = f"{c_size(sum(multiply.resumes))} > 0"
+        if plan.fetches_scalars:
+            fields["fetches_scalars"] = "true"
+        if plan.fetches_panel:  # the blocks of rows share the work of asking for the next strip
+            rows = sums.address.spans[row].sequence.size
+            blocks = ceil_div(rows, height) if is_static(rows) else TURN
+            fields["lines_ahead"] = c_size(
+                ceil_div(TURN * width * dot.dtype.itemsize, blocks * CACHE_LINE)
+            )
+        self._include("product.h", plan.term.macros)
+        shape = ", ".join(map(c_size, (_valid(sums, row), _valid(sums, column), height, width)))
+        with self.code.indented(f"{plan.term.name}_multiply((product) {{", f"}}, {shape});"):
+            for name, text in fields.items():
+                self.code(f".{name} = {text},")
+
+    def compute(self, compute: Compute) -> None:
+        sums = self.sweep.members if isinstance(self.sweep, ThinSweep) else ()
+        if any(isinstance(x, Reduce) and x.value is compute.result.value for x in sums):
+            self._factors[compute.result] = compute.operands
+        else:
+            super().compute(compute)
+
+    def start_block(self, state: State) -> None:
+        sweep = state.sweep
+        assert isinstance(sweep, ThinSweep)
+        self._include("thin_product.h", {})
+        name = self._blocks[state.stage] = self.code.name("held")
+        count = sweep.layout.height * sweep.layout.width
+        for each in (name, *([f"{name}_earlier"] if sweep.stretches else [])):
+            self.code(f"v{NAMES[state.stage.dtype]} {each}[{count}] = {{{{0}}}};")
+
+    def thin_loop(self, loop: Loop) -> None:
+        assert isinstance(self.sweep, ThinSweep)
+        is_unrolled = isinstance(loop.level.constraint, Unrolled)
+        (self._unrolled if is_unrolled else self._stretches)(loop, self.sweep)
+
+    def _unrolled(self, loop: Loop, sweep: ThinSweep) -> None:
+        counter, axis, span = loop.level.counter, loop.level.constraint.axis, loop.level.span
+        sides = {sweep.layout.rows: sweep.layout.height, sweep.layout.columns: sweep.layout.width}
+        most = span if is_static(span) else sides[axis]
+        header = f"UNROLLED for (i64 {counter} = 0; {counter} < {most}; {counter}++) {{"
+        with self.code.indented(header, "}"):
+            if not is_static(span):
+                self.code(f"if ({counter} >= {c_size(span)}) break;")
+            self._turns[axis] = counter
+            self.visit(loop.body)
+            del self._turns[axis]
+
+    def _stretches(self, loop: Loop, sweep: ThinSweep) -> None:
+        counter, span, size = loop.level.counter, loop.level.span, loop.level.constraint.size
+        header = f"for (i64 {counter} = 0; {counter} < {c_size(span)}; {counter} += {size}) {{"
+        count = sweep.layout.height * sweep.layout.width
+        with self.code.indented(header, "}"):
+            self.visit(loop.body)
+            for stage in sweep.results:
+                held = self._blocks[stage]
+                self.code(f"set_aside_{NAMES[stage.dtype]}({held}_earlier, {held}, {count});")
+
+    def update_block(self, update: Update) -> None:
+        (term,) = update.operands
+        assert isinstance(term, Var)
+        self._add_to_block(update.state, self._factors[term])
+
+    def finish_block(self, finish: Finish) -> None:
+        (to,), state = finish.windows, finish.state
+        assert isinstance(state.sweep, ThinSweep)
+        layout = state.sweep.layout
+        held = self._blocks[state.stage] + ("_earlier" if state.sweep.stretches else "")
+        columns = _valid(to, layout.columns) if layout.columns else 1
+        sizes = (_valid(to, layout.rows), columns, layout.height, layout.width)
+        arguments = [self.pointer(to), c_size(to.address.stride(layout.columns)), held]
+        arguments += map(c_size, sizes)
+        self.code(f"store_block_{NAMES[state.stage.dtype]}({', '.join(arguments)});")
+
+    def _add_to_block(self, state: State, factors: tuple[Var, ...]) -> None:
+        assert isinstance(state.sweep, ThinSweep)
+        layout, dtype = state.sweep.layout, state.stage.dtype
+        row, column = (self._turns.get(axis, 0) for axis in (layout.rows, layout.columns))
+        held = f"{self._blocks[state.stage]}[{c_size(column * layout.height + row)}]"
+        vectors = ", ".join(self._zeroed(x, dtype) for x in factors)
+        self.code(f"{held} = fma_{NAMES[dtype]}({vectors}, {held});")
+
+    def _zeroed(self, factor: Var, dtype: torch.dtype) -> str:
+        """Past the depth."""
+        assert self.lane
+        vector, name, lanes = self.get(factor, dtype), NAMES[dtype], factor.sequences[self.lane]
+        if not lanes.is_ragged:
+            return vector
+        count = "n" if self.counts_lanes else c_size(lanes.valid)
+        return f"where_{name}(first_lanes({count}), {vector}, splat_{name}(0))"
+
+    def _interleave(self, panel: Window, sweep: Interleaving) -> None:
+        term = sweep.term
+        sizes = map(c_size, (sweep.rows, sweep.width, term.step, term.shift))
+        self.code(f"interleave({self.pointer(panel)}, {', '.join(sizes)}, {term.flip:#x});")
+
+    def _include(self, header: str, macros: dict[str, object]) -> None:
+        if (header, macros) not in self.includes:
+            self.includes.append((header, macros))
+
+
+def _valid(window: Window, axis: Axis) -> Size:
+    return window.address.spans[axis].sequence.valid

@@ -1,0 +1,180 @@
+"""A large factor times one vector or a few, as in a decoding step.
+
+So few columns would leave most lanes empty, so the lanes run along the depth instead. A block of
+sums stays in registers, and the large factor is read once: whatever unpacks it does so on the way.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowering.ir import SUM, Axes, Axis, Dot, Load, Map, Reduce, Stage, Value, walk, without
+from lowering.passes.broadcast import unbroadcast
+from lowering.schedule import Block, Constraint, Indexing, Place, Unrolled, Vector
+from lowering.schedule.bundles import Bundle, ending_with
+from lowering.schedule.places import needed
+from lowering.sizes import ceil_div, is_static
+from lowering.targets.cpu.costs import Costs
+from lowering.targets.cpu.product.plan import ProductPlan
+from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
+
+DEEPEST = 1 << 17  # so that the vectors stay in the cache
+MOST_SUMS = 4  # of different large factors, in one sweep
+MOST_FIELDS = 8  # that one packed element holds
+STRETCH = 512  # vectors that are summed from zero, so that no digits are lost
+AHEAD_BYTES = 4 << 10
+_TYPES = (torch.float32, torch.int32)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ThinSweep(CpuSweep):
+    layout: "Thin"
+
+    def is_inner(self, step: Constraint) -> bool:
+        """Whether it is a step through the block, or through the stretches of the depth."""
+        return isinstance(step, Unrolled) or step == self.stretches
+
+    @property
+    def stretches(self) -> Vector | None:
+        blocks = (step for step in self.steps or () if isinstance(step, Block))
+        return next((step for step in blocks if step.axis in self.layout.depth), None)
+
+
+@dataclass(frozen=True)
+class Thin:
+    large: tuple[Value, ...]  # a factor of each sum
+    small: tuple[Value, ...]  # the other
+    rows: Axis  # of the large factors
+    depth: Axes  # which ends with the axis in the lanes
+    fields: Axes  # of the depth too: what the same packed element serves
+    height: int
+    columns: Axis | None = None  # of the small factors
+    width: int = 1
+
+    def sweep(self, stages: Sequence[Stage], tile: Staging) -> ThinSweep:
+        lane, kept = self.depth[-1], stages[0].axes
+        block = [(self.rows, self.height), *([(self.columns, self.width)] if self.columns else [])]
+        inner = tile.within(())
+        copies = {x: self._copy(x, inner) for x in self.small if not self._is_ready(x, inner)}
+        inner.places |= {value: filled(copy) for value, copy in copies.items()}
+        steps = [
+            *(Vector(axis, 1) for axis in without(kept, dict(block))),
+            *(Block(axis, size) for axis, size in block),
+            *self._stretches(tile),
+            *(Vector(axis, tile.costs.lanes if axis is lane else 1) for axis in self.depth),
+            *(Unrolled(axis, 1) for axis in (self.rows, *self.fields, self.columns) if axis),
+        ]
+        roots = [operand for stage in stages for operand in stage.operands]
+        read = (value for value in needed(roots, inner.places) if value in inner.places)
+        reads = {value: self._prefetched(inner.places[value], tile.costs) for value in read}
+        layout = ending_with(kept, self.columns, self.rows)
+        results = {stage: tile.place("sums", stage.dtype, layout) for stage in stages}
+        tile.places.update(results.items())
+        return ThinSweep(
+            members=tuple(stages),
+            steps=tuple(steps),
+            reads=reads,
+            results={stage: (place,) for stage, place in results.items()},
+            copies=tuple(copies.values()),
+            lane=lane,
+            layout=self,
+        )
+
+    def _is_ready(self, small: Value, tile: Staging) -> bool:
+        place = tile.places.get(small)
+        is_along = place and place.index.stride(self.depth[-1]) in (0, 1)
+        return bool(place and is_along and place.dtype in _TYPES and not place.index.lookups)
+
+    def _copy(self, small: Value, tile: Staging) -> CpuSweep:
+        """It lasts from task to task, unless it comes from one of the task's own results."""
+        layout = ending_with(small.axes, *self.depth[:-1], *self.fields, self.depth[-1])
+        copy = tile.keep("vectors", small, layout)
+        return copy if any(isinstance(x, Stage) for x in walk([small])) else cached(copy)
+
+    def _stretches(self, tile: Staging) -> list[Block]:
+        outer, lane, costs = self.depth[0], self.depth[-1], tile.costs
+        each = costs.vectors((*self.depth[1:], *self.fields), None, lane)
+        size = ceil_div(STRETCH, each) * (costs.lanes if outer is lane else 1)
+        length = tile.tile.extent(outer)
+        return [] if is_static(length) and length <= size else [Block(outer, size)]
+
+    def _prefetched(self, place: Place, costs: Costs) -> Place:
+        """Each row asks for its own part of a later block."""
+        index, size = place.index, place.dtype.itemsize
+        stride = index.stride(self.rows)
+        is_streamed = index.stride(self.depth[-1]) == 1 and stride != 0 and place.padded is None
+        if not is_streamed or index.lookups:
+            return place
+        blocks = ceil_div(AHEAD_BYTES, self.height * costs.volume(self.depth) * size)
+        return replace(place, ahead=blocks * self.height * stride)
+
+
+def thin_sums(
+    bundle: Bundle, places: Mapping[Value, Place], costs: Costs, tile: Indexing
+) -> Thin | None:
+    """The layout, if the bundle is nothing but products of matrices with vectors."""
+    terms = [x.value for x in bundle.stages if isinstance(x, Reduce) and x.reducer is SUM]
+    if bundle.stores or not 0 < len(terms) == len(bundle.stages) <= MOST_SUMS:
+        return None
+    uses = Counter(x for value in needed(terms, places) for x in value.operands)
+    if any(not isinstance(x, Map) or x.op != "mul" or x in places or uses[x] for x in terms):
+        return None
+    pairs = [map(unbroadcast, term.operands) for term in terms]
+    small, large = zip(*(sorted(pair, key=lambda x: costs.volume(x.axes)) for pair in pairs))
+    shared = without(bundle.kept, (axis for value in small for axis in value.axes))
+    rows = [a for a in shared if tile.extent(a) != 1 and all(a in x.axes for x in large)]
+    if not rows or any(value.dtype not in _TYPES for value in terms):
+        return None
+    if any(not set(bundle.over) <= set(value.axes) for value in small):
+        return None
+    return _laid_out(large, small, rows[-1], bundle.over, places, costs)
+
+
+def thin_product(
+    dot: Dot, plan: ProductPlan, places: Mapping[Value, Place], costs: Costs
+) -> Thin | None:
+    if dot.dtype not in _TYPES or dot.groups:
+        return None
+    large, small = unbroadcast(plan.scalars), unbroadcast(plan.panel)
+    if not (thin := _laid_out((large,), (small,), plan.rows, dot.over, places, costs)):
+        return None
+    # What has to be unpacked meets as many columns as the registers allow.
+    columns, is_unpacked = costs.volume([plan.columns]), large not in places
+    widest = (costs.lanes // 4 if costs.lanes > 4 else 2) * (2 if is_unpacked else 1)
+    width = ceil_div(columns, ceil_div(columns, widest))
+    height = 2 if width > max(costs.lanes // 4, 2) else 4
+    return replace(thin, columns=plan.columns, width=width, height=height)
+
+
+def _laid_out(
+    large: tuple[Value, ...],
+    small: tuple[Value, ...],
+    rows: Axis,
+    over: Axes,
+    places: Mapping[Value, Place],
+    costs: Costs,
+) -> Thin | None:
+    """None unless the bulk of each large factor lies along the depth."""
+    lanes, stepped = set(), set()
+    for factor in large:
+        read = [places[value].index for value in needed([factor], places) if value in places]
+        direct = [i for i in read if not any(set(over) & set(x.axes) for x in i.lookups)]
+        if not (bulk := max(direct, key=lambda index: costs.volume(index.axes), default=None)):
+            return None
+        lanes.add(next((axis for axis in over if bulk.stride(axis) == 1), None))
+        stepped |= set(bulk.strides)
+    lane, depth = lanes.pop(), costs.volume(over)
+    if lanes or not lane or not 2 * costs.lanes <= depth <= DEEPEST:
+        return None
+    if 2 * costs.volume([lane]) < costs.lanes:
+        return None
+    fields = tuple(axis for axis in without(over, stepped) if is_static(axis.size))
+    if math.prod(axis.size for axis in fields) > MOST_FIELDS:
+        fields = ()
+    is_short = depth <= 8 * costs.lanes and len(large) == 1  # so adding up the lanes weighs more
+    is_plain = all(isinstance(x, Load) for x in large)
+    height = 8 if is_short and is_plain else 4 if len(large) <= 2 else 2
+    return Thin(large, small, rows, ending_with(without(over, fields), lane), fields, height)
