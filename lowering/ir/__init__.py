@@ -1,7 +1,7 @@
 """The IR of kernels, which rules make, passes rewrite and schedules turn into loops."""
 
 from lowering.ir.index import Axes, Axis, Index, ordered, volume, without
-from lowering.ir.kernel import Kernel, stages_used
+from lowering.ir.kernel import Kernel, scans_used, stages_used
 from lowering.ir.ops import MAX, MIN, OPS, SUM, Reducer
 from lowering.ir.tensors import Origin, Patch, Read, Tensor
 from lowering.ir.values import (
@@ -11,6 +11,7 @@ from lowering.ir.values import (
     Cast,
     Component,
     Const,
+    Cutoff,
     Dot,
     Fold,
     Gather,
@@ -23,6 +24,7 @@ from lowering.ir.values import (
     Previous,
     Reduce,
     Result,
+    Scan,
     Scatter,
     Stage,
     Store,
@@ -33,8 +35,8 @@ from lowering.ir.values import (
 
 __all__ = [
     "MAX", "MIN", "OPS", "SUM", "Axes", "Axis", "Broadcast", "Buffer", "Carry", "Cast", "Component",
-    "Const", "Dot", "Fold", "Gather", "InRange", "Index", "Iota", "Kernel", "Load", "Map", "Origin",
-    "Patch", "Piece", "Positions", "Previous", "Read", "Reduce", "Reducer", "Result", "Scatter",
-    "Stage", "Store", "Tensor", "TopK", "Value", "ordered", "stages_used", "volume", "walk",
-    "without",
+    "Const", "Cutoff", "Dot", "Fold", "Gather", "InRange", "Index", "Iota", "Kernel", "Load", "Map",
+    "Origin", "Patch", "Piece", "Positions", "Previous", "Read", "Reduce", "Reducer", "Result",
+    "Scan", "Scatter", "Stage", "Store", "Tensor", "TopK", "Value", "ordered", "scans_used",
+    "stages_used", "volume", "walk", "without",
 ]  # fmt: skip

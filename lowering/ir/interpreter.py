@@ -1,13 +1,16 @@
 """Runs a kernel with torch operators: the oracle that tells a pass's bug from an emitter's."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import sympy
 import torch
 
+from lowering.ir.dtypes import extremes
 from lowering.ir.index import Axes, Axis, Index, without
 from lowering.ir.kernel import Kernel
 from lowering.ir.ops import OPS
+from lowering.ir.scans import SCAN_OPS
 from lowering.ir.values import (
     Broadcast,
     Buffer,
@@ -15,6 +18,7 @@ from lowering.ir.values import (
     Cast,
     Component,
     Const,
+    Cutoff,
     Dot,
     Gather,
     InRange,
@@ -25,6 +29,7 @@ from lowering.ir.values import (
     Positions,
     Previous,
     Reduce,
+    Scan,
     Scatter,
     Stage,
     Store,
@@ -89,6 +94,21 @@ class AxisTensors:
         kept = [1 if axis in over else n for axis, n in zip(self.axes, x.shape, strict=True)]
         return x.permute(self.dims((*without(self.axes, over), *over))).reshape(*kept, -1)
 
+    def cut_off(
+        self, cutoff: Cutoff, row: torch.Tensor, weights: torch.Tensor, budget: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The value and the position that a cutoff finds in flattened rows."""
+        ranked, order = row.sort(dim=-1, descending=cutoff.largest, stable=True)
+        sums = weights.gather(-1, order).double().cumsum(-1).to(budget.dtype)
+        rank = (~(sums > budget[..., None])).sum(-1, keepdim=True)
+        lowest, highest = extremes(row.dtype)
+        last = lowest if cutoff.largest else math.nan if row.is_floating_point() else highest
+        value, position = (
+            torch.cat((each, torch.full_like(each[..., :1], past)), -1).gather(-1, rank)[..., 0]
+            for each, past in ((ranked, last), (order, row.shape[-1]))
+        )
+        return value, position
+
     def ranking(self, topk: TopK, row: torch.Tensor, exists: torch.Tensor, k: int) -> torch.Tensor:
         """Where the best k of flattened rows are, along the rank axis."""
         order = row.argsort(dim=-1, descending=topk.largest, stable=True)
@@ -111,7 +131,7 @@ class _Run(AxisTensors):
             if isinstance(previous, Previous)
         }
         self.results: dict[Value, torch.Tensor] = {}
-        self.positions: dict[TopK, torch.Tensor] = {}
+        self.positions: dict[TopK | Cutoff, torch.Tensor] = {}
 
     def evaluate(self, value: Value) -> torch.Tensor:
         results = self.results
@@ -140,6 +160,11 @@ class _Run(AxisTensors):
                 return reducer.reference(padded, self.dims(over), keepdim=True).to(value.dtype)
             case TopK():
                 return self.topk(value)
+            case Cutoff():
+                return self.cutoff(value)
+            case Scan(over, source, op):
+                running = SCAN_OPS[op].reference(self.whole(source, over), *self.dims(over))
+                return running.to(value.dtype)
             case Positions(topk):
                 return self.positions[topk]
             case Dot():
@@ -170,6 +195,16 @@ class _Run(AxisTensors):
         exists = self.flatten(self.inside(topk.over).expand(values.shape), topk.over)
         self.positions[topk] = self.ranking(topk, row, exists, self.sizes.value(topk.k))
         return torch.take_along_dim(row, self.positions[topk][..., None], -1)[..., 0]
+
+    def cutoff(self, cutoff: Cutoff) -> torch.Tensor:
+        axes = (*cutoff.axes, *cutoff.over)
+        row = self.flatten(self.whole(cutoff.value, axes), cutoff.over)
+        weights = torch.ones_like(row)
+        if cutoff.weight:
+            weights = self.flatten(self.whole(cutoff.weight, axes), cutoff.over)
+        budget = self.results[cutoff.budget]
+        value, self.positions[cutoff] = self.cut_off(cutoff, row, weights, budget)
+        return value
 
     def dot(self, dot: Dot) -> torch.Tensor:
         left, right = (

@@ -14,9 +14,11 @@ from lowering.ir.tensors import Origin
 from lowering.ir.values import (
     Buffer,
     Dot,
+    Gather,
     InRange,
     Load,
     Result,
+    Scan,
     Scatter,
     Stage,
     Store,
@@ -46,6 +48,10 @@ class Kernel:
     @cached_property
     def stages(self) -> list[Stage]:
         return [value for value in self.values if isinstance(value, Stage)]
+
+    @cached_property
+    def scans(self) -> list[Scan]:
+        return [value for value in self.values if isinstance(value, Scan)]
 
     @cached_property
     def dots(self) -> list[Dot]:
@@ -112,6 +118,12 @@ class Kernel:
     @cached_property
     def ops(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(origin.op for origin in self.origins if not origin.is_view))
+
+
+def scans_used(values: Iterable[Value]) -> list[Scan]:
+    """The scans that a pass has to carry along to compute the values."""
+    reached = walk(values, stop=lambda value: isinstance(value, Stage | Gather))
+    return [value for value in reached if isinstance(value, Scan)]
 
 
 def stages_used(values: Iterable[Value]) -> list[Stage]:

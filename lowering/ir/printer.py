@@ -11,6 +11,7 @@ from lowering.ir.values import (
     Cast,
     Component,
     Const,
+    Cutoff,
     Dot,
     Fold,
     Gather,
@@ -22,6 +23,7 @@ from lowering.ir.values import (
     Positions,
     Previous,
     Reduce,
+    Scan,
     Scatter,
     Store,
     TopK,
@@ -92,6 +94,11 @@ def _operation(value: Value, kernel: Kernel, names: Mapping[Value, str]) -> str:
         case TopK(over, source, _, largest, nan_first):
             order = ("largest" if largest else "smallest") + ("" if nan_first else ", nan last")
             return f"topk({names[source]}, {order}) over {_axes(over)}"
+        case Cutoff(over, source, budget, weight, largest):
+            order, spent = "largest" if largest else "smallest", names[weight] if weight else "1"
+            return f"cutoff({names[source]}, {order}, {spent} > {names[budget]}) over {_axes(over)}"
+        case Scan(over, source, op):
+            return f"scan({op}, {names[source]}) along {_axes(over)}"
         case Dot(over, left, right, groups, choice):
             chosen = f", with {groups.name} = {names[choice]}" if groups and choice else ""
             return f"dot({names[left]}, {names[right]}) over {_axes(over)}{chosen}"

@@ -11,6 +11,7 @@ from lowering.ir.values import (
     Dot,
     Gather,
     Piece,
+    Scan,
     Scatter,
     Stage,
     TopK,
@@ -78,7 +79,7 @@ class Rewriter:
             value = replace(value, rank=self.axes((value.rank,))[0])
         if isinstance(value, Dot) and value.groups:
             value = replace(value, groups=self.axes((value.groups,))[0])
-        if isinstance(value, Stage | Gather | Piece | Scatter):
+        if isinstance(value, Stage | Scan | Gather | Piece | Scatter):
             return replace(value, over=self.axes(value.over))
         if isinstance(value, Broadcast):
             return replace(value, along=self.axes(value.along))

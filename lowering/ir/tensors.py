@@ -9,7 +9,7 @@ import torch
 
 from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, Index
-from lowering.ir.values import Buffer, Const, Result, Stage, Value, walk
+from lowering.ir.values import Buffer, Const, Result, Scan, Stage, Value, walk
 from lowering.sizes import Size, contiguous_strides, product
 
 
@@ -46,9 +46,10 @@ class Tensor:
         return product(self.shape)
 
     @property
-    def stage(self) -> Stage | None:
+    def stage(self) -> Stage | Scan | None:
+        """What it holds the results of, if they cannot be computed element by element."""
         body = self.body.stage if isinstance(self.body, Result) else self.body
-        return body if isinstance(body, Stage) else None
+        return body if isinstance(body, Stage | Scan) else None
 
     @property
     def element(self) -> Value | None:

@@ -213,6 +213,7 @@ class TopK(Stage):
     rank: Axis | None
     largest: bool
     nan_first: bool  # as for a largest topk, max and min; a smallest topk puts NaN last
+    bound: int | None = None  # if the values are integers known to lie in [0, bound)
 
     @property
     def k(self) -> Size:
@@ -221,6 +222,46 @@ class TopK(Stage):
     @cached_property
     def axes(self) -> Axes:
         return ordered((*without(self.value.axes, self.over), *filter(None, [self.rank])))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cutoff(Stage):
+    """The first value, in a sort's order, at which the running sum of weights exceeds `budget`.
+
+    It runs over one axis, which `budget` lacks. Neither the budget nor a weight is negative, and
+    each sum is rounded to their type. With no `weight` each is 1, so an int32 budget is a rank.
+    If no sum exceeds it, the value is the last that the order has, at the position after the last.
+    A NaN among the weights or as the budget gives any element, or that.
+    """
+
+    value: Value
+    budget: Value
+    weight: Value | None
+    largest: bool
+
+    rank: ClassVar[None] = None
+    k: ClassVar[int] = 1
+
+    @property
+    def nan_first(self) -> bool:
+        return self.largest
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Value):
+    """The running result of `op`, of `SCAN_OPS`, up to and including each place along one axis.
+
+    It has no pass of its own. Any pass that reads it meets that axis in order, and carries it
+    along. Its other axes are rows. Takes the types that `Reduce` takes.
+    """
+
+    over: Axes
+    value: Value
+    op: str
+
+    @cached_property
+    def axes(self) -> Axes:
+        return ordered((*self.value.axes, *self.over))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -235,9 +276,9 @@ class Result(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Positions(Result):
-    """Where a `TopK` found its values, counted in row-major order over its `over` axes."""
+    """Where a selection found its values, counted in row-major order over its `over` axes."""
 
-    topk: TopK
+    topk: TopK | Cutoff
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -332,7 +373,7 @@ class Previous(Value):
 class Gather(Value):
     """An element of an on-chip result, at a position in row-major order over the axes `over`.
 
-    `value` is a stage or a `Result`. A gather from memory is a `Load` with a lookup instead.
+    `value` is a stage, a `Result` or a `Scan`. A gather from memory is a `Load` with a lookup.
     """
 
     value: Value

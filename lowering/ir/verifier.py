@@ -11,6 +11,7 @@ from lowering.ir.printer import format_kernel, value_names
 from lowering.ir.values import (
     Broadcast,
     Carry,
+    Cutoff,
     Dot,
     Fold,
     Gather,
@@ -18,6 +19,7 @@ from lowering.ir.values import (
     Map,
     Reduce,
     Result,
+    Scan,
     Scatter,
     Stage,
     Store,
@@ -51,7 +53,9 @@ def _type_faults(value: Value) -> Iterator[str]:
         case Map(op, args):
             if any(arg.dtype != arithmetic_type(args[0].dtype) for arg in args):
                 yield f"the operands of {op} are not of one arithmetic type"
-        case Reduce(_, source) | TopK(_, source):
+        case Cutoff(_, _, budget, weight) if budget.dtype != getattr(weight, "dtype", torch.int32):
+            yield "the budget has not the type of the weights"
+        case Reduce(_, source) | TopK(_, source) | Cutoff(_, source) | Scan(_, source):
             if source.dtype == torch.bool or source.dtype != arithmetic_type(source.dtype):
                 yield f"a stage cannot take {source.dtype}"
         case Fold(_, source) if source.dtype not in (torch.float32, torch.float64):
@@ -65,16 +69,22 @@ def _type_faults(value: Value) -> Iterator[str]:
 
 
 def _structure_faults(value: Value, kernel: Kernel) -> Iterator[str]:
-    if isinstance(value, Stage | Gather | Scatter) and set(value.over) & set(kernel.rows):
+    if isinstance(value, Stage | Scan | Gather | Scatter) and set(value.over) & set(kernel.rows):
         yield "it runs over a row axis"
     match value:
         case Iota(index) if index.lookups:
             yield "an iota has a lookup"
         case TopK(rank=rank) if rank and rank in (*kernel.rows, *value.value.axes):
             yield "the rank axis is in other use"
+        case Scan(over) | Cutoff(over) if len(over) != 1:
+            yield "it runs along one axis"
+        case Scan(over) if not set(value.axes) <= {*kernel.rows, *over}:
+            yield "the other axes of a scan are not all rows"
+        case Cutoff(over, _, budget) if over[0] in budget.axes:
+            yield "the budget varies along the row"
         case Dot(groups=groups, choice=choice) if bool(groups) != bool(choice):
             yield "a grouped product needs both its groups and its choice"
-        case Gather(source) if not isinstance(source, Stage | Result):
+        case Gather(source) if not isinstance(source, Stage | Result | Scan):
             yield "only the result of a stage can be gathered from"
         case Scatter():
             if not {*value.value.axes, *kernel.rows} <= set(value.axes):
@@ -94,7 +104,11 @@ def _broadcast_faults(value: Value) -> Iterator[str]:
             yield "a number of the state lacks an axis of the others"
         case Carry():
             pass
-        case Stage(over):
+        case Cutoff(over, source, budget, weight):
+            covered = ({*x.axes} == {*value.axes, *over} for x in (source, weight or source))
+            if not all(covered) or budget.axes != value.axes:
+                yield "an operand lacks an axis of the others"
+        case Stage(over) | Scan(over):
             reduced = value.factors if isinstance(value, Dot) else value.operands
             if any(not set(over) <= set(x.axes) for x in reduced):
                 yield "an operand lacks an axis that is reduced"

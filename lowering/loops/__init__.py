@@ -3,6 +3,7 @@
 from lowering.loops.builder import build_loops
 from lowering.loops.nodes import (
     Address,
+    Advance,
     Compute,
     Count,
     Fetch,
@@ -18,6 +19,7 @@ from lowering.loops.nodes import (
     Resume,
     RunLoop,
     Section,
+    Seed,
     Slots,
     Span,
     Spread,
@@ -35,8 +37,8 @@ from lowering.loops.nodes import (
 from lowering.loops.visitor import Visitor
 
 __all__ = [
-    "Address", "Compute", "Count", "Fetch", "Finish", "Loop", "LoopKernel", "Mask", "Move",
-    "Multiply", "Note", "Pick", "Recall", "Resume", "RunLoop", "Section", "Slots", "Span", "Spread",
-    "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var", "Visitor", "Window",
-    "Write", "build_loops", "statements",
+    "Address", "Advance", "Compute", "Count", "Fetch", "Finish", "Loop", "LoopKernel", "Mask",
+    "Move", "Multiply", "Note", "Pick", "Recall", "Resume", "RunLoop", "Section", "Seed", "Slots",
+    "Span", "Spread", "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var",
+    "Visitor", "Window", "Write", "build_loops", "statements",
 ]  # fmt: skip

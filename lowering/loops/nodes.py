@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Axes, Axis, Kernel, Stage, Value
+from lowering.ir import Axes, Axis, Kernel, Scan, Stage, Value
 from lowering.schedule import IndexSequence, Level, Place, Sweep
 from lowering.schedule.indexing import Access, ProductMapping, Sequences
 from lowering.sizes import Size
@@ -158,6 +158,26 @@ class Pick(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Seed(Statement):
+    """Sets the total of a scan to its identity, before the loops along its axis."""
+
+    scan: Scan
+    rows: Sequences  # what the total covers
+
+
+@dataclass(frozen=True, eq=False)
+class Advance(Statement):
+    """Scans one more piece, from the total of those before it, which it then updates.
+
+    There is no `seed` if one piece covers the axis. Padding comes last, so it needs no mask.
+    """
+
+    result: Var
+    source: Var
+    seed: Seed | None
+
+
+@dataclass(frozen=True, eq=False)
 class Write(Statement):
     """Where several programs would write the same, only the one with all of `repeats` 0 does."""
 
@@ -213,7 +233,7 @@ class Update(Statement):
     operands: tuple[Var | Window, ...]
     padding: Mask = ()
     rows: Mask = ()
-    positions: Address | None = None  # of a topk's elements
+    positions: Address | None = None  # of a selection's elements
     is_survey: bool = False
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from lowering.ir import Buffer, Cast, Const, InRange, Map, Stage
+from lowering.ir import Buffer, Cast, Const, InRange, Map, Scan, Stage
 from lowering.ir.dtypes import NAMES
 from lowering.loops.nodes import (
     Address,
+    Advance,
     Compound,
     Compute,
     Count,
@@ -22,6 +23,7 @@ from lowering.loops.nodes import (
     Resume,
     RunLoop,
     Section,
+    Seed,
     Span,
     Spread,
     Start,
@@ -51,6 +53,7 @@ class _Printer(Visitor):
         self._buffer_names = loops.kernel.buffer_names
         self._names: dict[Var, str] = {}
         self._states: dict[Stage, str] = {}
+        self._totals: dict[Seed, str] = {}
         self._depth = 0
 
     def note(self, note: Note) -> None:
@@ -105,6 +108,16 @@ class _Printer(Visitor):
 
     def pick(self, pick: Pick) -> None:
         self._assign([pick.result], f"{self._operand(pick.source)}[{self._address(pick.address)}]")
+
+    def seed(self, seed: Seed) -> None:
+        self._totals[seed] = f"total{len(self._totals)}"
+        self._line(f"start {self._totals[seed]}")
+
+    def advance(self, advance: Advance) -> None:
+        scan, source = advance.result.value, self._operand(advance.source)
+        assert isinstance(scan, Scan)
+        carried = f" through {self._totals.get(advance.seed, '?')}" if advance.seed else ""
+        self._assign([advance.result], f"scan({scan.op}, {source}){carried}")
 
     def write(self, write: Write) -> None:
         once = "".join(f" if {each} == 0" for each in write.repeats)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from lowering.ir import Axis
@@ -67,6 +68,11 @@ class Scopes:
         made = self.define(key, make())
         self._open += reversed(left)
         return made
+
+    def before_loops(self, axis: Axis, statement: Statement) -> None:
+        """Emits it just outside the loops along the axis."""
+        pairs = pairwise(self._open)
+        next(outer for outer, inner in pairs if axis in inner.axes).body.append(statement)
 
     @contextmanager
     def inside(self, closing: Closing | None, is_sealed: bool = False) -> Iterator[None]:

@@ -13,17 +13,21 @@ from lowering.ir import (
     Load,
     Previous,
     Result,
+    Scan,
     Stage,
     Value,
     walk,
+    without,
 )
 from lowering.loops.nodes import (
     Address,
+    Advance,
     Compute,
     Count,
     Fetch,
     Mask,
     Pick,
+    Seed,
     Span,
     Spread,
     Statement,
@@ -109,10 +113,20 @@ class Values:
                 return Count(result, self.address(index))
             case Gather(source, over, index):
                 return Pick(result, self[source], over, self.address(index))
+            case Scan(_, source):
+                return Advance(result, self[source], self._seed(value))
             case Stage() | Result() | Previous():
                 raise AssertionError(f"a {type(value).__name__} is read before it is made")
         mask = self.mask(value.axes) if isinstance(value, InRange) else ()
         return Compute(result, tuple(map(self.__getitem__, value.operands)), mask)
+
+    def _seed(self, scan: Scan) -> Seed | None:
+        indexing, (axis,) = self._scopes.indexing, scan.over
+        if indexing[axis].start == 0:
+            return None
+        seed = Seed(scan, indexing.along(without(scan.axes, scan.over)))
+        self._scopes.before_loops(axis, seed)
+        return seed
 
     def _span(self, axis: Axis) -> Span:
         key = axis, self._scopes.indexing[axis]

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from lowering.ir import Carry, Stage
+from lowering.ir import Carry, Scan, Stage
 from lowering.loops.nodes import (
     Address,
+    Advance,
     Compound,
     Compute,
     Count,
@@ -20,6 +21,7 @@ from lowering.loops.nodes import (
     Resume,
     RunLoop,
     Section,
+    Seed,
     Span,
     Spread,
     Start,
@@ -32,7 +34,7 @@ from lowering.loops.nodes import (
     statements,
 )
 from lowering.loops.printer import format_loops
-from lowering.schedule import Array
+from lowering.schedule import Array, Grid, Level
 from lowering.sizes import Size, symbols_in
 
 
@@ -51,6 +53,8 @@ def verify_loops(loops: LoopKernel) -> None:
 class _Scope:
     counters: set[Size]
     visible: set[Var | Span] = field(default_factory=set)
+    # For each seed, the loops that have opened since.
+    seeded: dict[Seed, tuple[Level, ...]] = field(default_factory=dict)
     # These two are in memory, and outlast the scope that sets them.
     started: set[Stage] = field(default_factory=set)
     filled: set[Array] = field(default_factory=set)
@@ -65,20 +69,23 @@ def _faults(body: Iterable[Statement], scope: _Scope) -> Iterator[str]:
             yield from _faults(statement.body, _inside(statement, scope))
         elif isinstance(statement, Span):
             scope.visible.add(statement)
+        elif isinstance(statement, Seed):
+            scope.seeded[statement] = ()
         elif isinstance(statement, Finish):
             scope.visible.update(statement.results)
-        elif isinstance(statement, Compute | Spread | Count | Fetch | Pick | Recall):
+        elif isinstance(statement, Compute | Spread | Count | Fetch | Pick | Recall | Advance):
             scope.visible.add(statement.result)
 
 
 def _inside(statement: Compound, scope: _Scope) -> _Scope:
-    counters = set(scope.counters)
+    counters, seeded = set(scope.counters), dict(scope.seeded)
     if isinstance(statement, Loop):
         counters.add(statement.level.counter)
+        seeded = {seed: (*levels, statement.level) for seed, levels in seeded.items()}
     if isinstance(statement, RunLoop):
         counters |= {statement.level.valid, statement.choice}
     visible = set() if isinstance(statement, Section) else set(scope.visible)
-    return replace(scope, counters=counters, visible=visible)
+    return replace(scope, counters=counters, visible=visible, seeded=seeded)
 
 
 def _scope_faults(statement: Statement, scope: _Scope) -> Iterator[str]:
@@ -103,9 +110,7 @@ def _shape_faults(statement: Statement) -> Iterator[str]:
         case Write(window, source) if set(source.axes) != _covered(window.address):
             yield "has a source that is not spread to its window"
         case Update(state, operands) if not isinstance(state.stage, Carry):
-            if any(
-                isinstance(x, Var) and not set(state.stage.over) <= set(x.axes) for x in operands
-            ):
+            if isinstance(x := operands[0], Var) and not set(state.stage.over) <= set(x.axes):
                 yield "has an operand that lacks an axis which is reduced"
     for window in statement.windows_used:
         ragged = {span for span in window.address.spans.values() if span.sequence.is_ragged}
@@ -117,6 +122,10 @@ def _order_faults(statement: Statement, scope: _Scope) -> Iterator[str]:
     match statement:
         case Start(state):
             scope.started.add(state.stage)
+        case Advance(Var(Scan(over)), _, Seed() as seed):
+            cuts = [level.constraint for level in scope.seeded.get(seed, ())]
+            if not cuts or any(isinstance(x, Grid) or x.axis not in over for x in cuts):
+                yield "does not meet its pieces one after another"
         case Update() | Multiply() | Resume() | Suspend() | Recall() | Finish():
             if statement.state.stage not in scope.started:
                 yield "comes before its state has started"

@@ -6,10 +6,12 @@ from lowering.ir import (
     Axes,
     Broadcast,
     Carry,
+    Cutoff,
     Dot,
     Kernel,
     Map,
     Piece,
+    Scan,
     Scatter,
     Stage,
     Store,
@@ -39,7 +41,11 @@ def insert_broadcasts(kernel: Kernel) -> Kernel:
                 return narrow
             case Map() | Carry():
                 return value.map_parts(lambda operand: widen(operand, value.axes))
-            case Stage(over) | Piece(_, over):
+            case Cutoff(over, source, budget, weight):
+                axes = value.axes + over
+                operands = widen(source, axes), widen(budget, value.axes)
+                return Cutoff(over, *operands, weight and widen(weight, axes), value.largest)
+            case Stage(over) | Scan(over) | Piece(_, over):
                 limits = symbols_in(axis.length for axis in over)  # a length can differ by part
                 axes = over + tuple(row for row in kernel.rows if row.symbol in limits)
                 if isinstance(value, Dot):

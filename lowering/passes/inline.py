@@ -10,6 +10,7 @@ import torch
 from lowering.ir import (
     Axis,
     Const,
+    Cutoff,
     Dot,
     Gather,
     Index,
@@ -21,6 +22,7 @@ from lowering.ir import (
     Patch,
     Read,
     Result,
+    Scan,
     Scatter,
     Stage,
     Store,
@@ -69,7 +71,7 @@ def _rows(stores: Sequence[Store]) -> tuple[Axis, ...]:
     for value in walk(stores):
         if isinstance(value, Stage):
             shared &= set(value.axes)
-        if isinstance(value, Gather | Scatter):
+        if isinstance(value, Gather | Scan | Scatter):
             shared -= set(value.over)
         if isinstance(value, TopK):
             shared -= {value.rank}
@@ -104,7 +106,7 @@ class _Attempt:
         self.intern = Interner()
         self.origins: dict[Origin, None] = {}
         self.elements: dict[tuple[Tensor, Position], Value] = {}
-        self.stages: dict[Stage, Stage] = {}
+        self.stages: dict[Stage | Scan, Stage | Scan] = {}
         self.stage_reads: list[tuple[Index, Index]] = []
         self.uses: dict[Tensor, list[Position]] = defaultdict(list)
         self.nesting: dict[Value, int] = {}  # of each load
@@ -240,7 +242,7 @@ class _Attempt:
             terms.append(self.intern(Map("add", (terms.pop(), terms.pop()))))
         return terms[0]
 
-    def _read_stage(self, tensor: Tensor, stage: Stage, position: Position) -> Building:
+    def _read_stage(self, tensor: Tensor, stage: Stage | Scan, position: Position) -> Building:
         moved = {
             axis: index
             for axis, index in zip(tensor.axes, position, strict=True)
@@ -256,11 +258,12 @@ class _Attempt:
         index = Index.offset(moved.values(), contiguous_strides(axis.size for axis in moved))
         return self.intern(Gather(result, self.classes.find(moved), index))
 
-    def _stage(self, tensor: Tensor, stage: Stage) -> Building:
+    def _stage(self, tensor: Tensor, stage: Stage | Scan) -> Building:
         if stage not in self.stages:
             scope = (*tensor.axes, *stage.over)
             rank = stage.rank if isinstance(stage, TopK) else None
-            self.classes.add_scope(stage, scope, rank)
+            unsplit = stage.over[0] if isinstance(stage, Scan | Cutoff) else rank
+            self.classes.add_scope(stage, scope, unsplit)
             at = {axis: self.classes.position(axis) for axis in scope}
             outside, self.in_product = self.in_product, isinstance(stage, Dot)
             operands = {}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import count, pairwise, permutations
 
-from lowering.ir import Axis, Gather, Index, Kernel, Load, Scatter, Stage, Store, TopK
+from lowering.ir import Axis, Gather, Index, Kernel, Load, Scan, Scatter, Stage, Store, TopK
 from lowering.ir.rewrite import Rewriter
 from lowering.sizes import Sizes, product
 
@@ -52,7 +52,7 @@ def _adjoin(kernel: Kernel, outer: Axis, inner: Axis) -> bool:
                 return False
         if isinstance(value, TopK) and value.rank in (outer, inner):
             return False
-        over = value.over if isinstance(value, Stage | Gather | Scatter) else ()
+        over = value.over if isinstance(value, Stage | Scan | Gather | Scatter) else ()
         if (outer in over) != (inner in over):
             return False
         counts_positions = isinstance(value, TopK | Gather | Scatter)

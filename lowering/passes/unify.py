@@ -17,16 +17,16 @@ class AxisClasses:
         self._sizes = sizes
         self._stands_for: dict[Axis, Axes] = {}
         self._scopes: dict[object, Axes] = {}
-        self._ranks: list[Axis] = []
+        self._unsplit: list[Axis] = []
 
     @property
     def changes(self) -> int:
         return len(self._stands_for)
 
-    def add_scope(self, owner: object, axes: Axes, rank: Axis | None = None) -> None:
+    def add_scope(self, owner: object, axes: Axes, unsplit: Axis | None = None) -> None:
         if owner not in self._scopes:
             self._scopes[owner] = axes
-            self._ranks += filter(None, [rank])
+            self._unsplit += filter(None, [unsplit])
 
     def find(self, axes: Iterable[Axis]) -> Axes:
         found: list[Axis] = []
@@ -91,7 +91,7 @@ class AxisClasses:
 
     def _split(self, axis: Axis, inner: Size) -> bool:
         outer = exact_quotient(axis.size, inner)
-        if outer is None or 1 in (outer, inner) or axis in self.find(self._ranks):
+        if outer is None or 1 in (outer, inner) or axis in self.find(self._unsplit):
             return False
         self._stands_for[axis] = (Axis(outer), Axis(inner))
         return True

@@ -14,6 +14,7 @@ from lowering.ir import (
     Cast,
     Component,
     Const,
+    Cutoff,
     Dot,
     Fold,
     Index,
@@ -26,6 +27,7 @@ from lowering.ir import (
     Read,
     Reduce,
     Reducer,
+    Scan,
     Tensor,
     TopK,
     Value,
@@ -139,6 +141,15 @@ class Builder:
                 return self.sizes.at_most(volume(digits), size)
         return False
 
+    def bound(self, x: Operand) -> int | None:
+        """A small number that integers are known to stay below, if none is negative either."""
+        match x.tensor.element:
+            case Positions(TopK(over)) if isinstance(count := volume(over), int):
+                return count if count <= torch.iinfo(torch.int32).max else None
+            case Cast(Read(tensor)) if x.dtype in (torch.int32, torch.int64):
+                return self.bound(Operand(self, tensor))
+        return {torch.bool: 2, torch.uint8: 256}.get(x.dtype)
+
     def in_range(self, index: Operand, size: Size) -> Operand:
         """A user's indices, as int64, checked when the kernel runs."""
         if self.is_below(index, size):
@@ -157,9 +168,14 @@ class Builder:
         self, folder: Folder, x: Operand, dims: Sequence[int], keepdim: bool = True
     ) -> Sequence[Operand]:
         """The finished state of a fold over floats."""
+        return folder.finish(*self.state_of_fold(folder, x, dims, keepdim))
+
+    def state_of_fold(
+        self, folder: Folder, x: Operand, dims: Sequence[int], keepdim: bool = True
+    ) -> list[Operand]:
         kept, over, element = self._along(x.widened(), dims, keepdim)
         fold, numbers = Fold(over, element, folder), range(len(folder.init(element.dtype)))
-        return folder.finish(*(self._tensor(kept, Component(fold, number)) for number in numbers))
+        return [self._tensor(kept, Component(fold, number)) for number in numbers]
 
     def _along(self, x: Operand, dims: Sequence[int], keepdim: bool) -> tuple[Axes, Axes, Value]:
         """The axes of a reduction's result, those that it runs over, and its element."""
@@ -174,12 +190,32 @@ class Builder:
     ) -> tuple[Operand, Operand]:
         if x.ndim == 0 or x.shape[dim] == 1:
             return x, self.expand(self.scalar(0, torch.int64), x.shape)
-        wide = x.widened()
+        bound = self.bound(x)
+        wide = x.to(torch.int32) if bound else x.widened()
         axes, rank = [Axis(size) for size in x.shape], Axis(k)
         element = self.at(wide, [*map(Index.of, axes)])
-        found = TopK((axes[dim],), element, None if k == 1 else rank, largest, nan_first)
+        found = TopK((axes[dim],), element, None if k == 1 else rank, largest, nan_first, bound)
         kept = replaced(axes, dim, rank)
         return self._tensor(kept, found).to(x.dtype), self._tensor(kept, Positions(found))
+
+    def cutoff(
+        self, x: Operand, dim: int, largest: bool, budget: Operand, weights: Operand | None = None
+    ) -> tuple[Operand, Operand]:
+        """The value and the position of a `Cutoff`. They and the budget have size 1 along `dim`."""
+        axes = [Axis(size) for size in x.shape]
+        here = [*map(Index.of, axes)]
+        operands = self.at(x.widened(), here), self.at(budget, here)
+        found = Cutoff((axes[dim],), *operands, weights and self.at(weights, here), largest)
+        kept = replaced(axes, dim, Axis(1))
+        return self._tensor(kept, found).to(x.dtype), self._tensor(kept, Positions(found))
+
+    def scan(self, op: str, x: Operand, dim: int) -> Operand:
+        """The result has the type of `x.widened()`."""
+        if x.ndim == 0 or x.shape[dim] == 1:
+            return x.widened()
+        axes = tuple(Axis(size) for size in x.shape)
+        element = self.at(x.widened(), [*map(Index.of, axes)])
+        return self._tensor(axes, Scan((axes[dim],), element, op))
 
     def values_at(self, positions: Operand) -> Operand:
         """The values that a topk found, given its positions."""

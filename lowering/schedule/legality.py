@@ -8,6 +8,7 @@ from lowering.ir import (
     Gather,
     Kernel,
     Load,
+    Scan,
     Scatter,
     Stage,
     TopK,
@@ -62,6 +63,11 @@ def check_structure(kernel: Kernel) -> None:
     for value in kernel.values:
         if isinstance(value, Gather) and not set(value.over) <= set(value.value.axes):
             raise Refusal("it gathers from a result that is partly broadcast")
+    for scan in kernel.scans:
+        if not set(scan.axes) <= {*kernel.rows, *scan.over}:
+            raise Refusal("the rows of a scan would not stay independent")
+        if any(set(scan.over) & {*dot.axes, *dot.over} for dot in kernel.dots):
+            raise Refusal("a scan cannot run along a side of a product")
 
 
 def _races(load: Value, scatter: Scatter, kernel: Kernel) -> bool:
@@ -79,8 +85,11 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     kernel = with_folds_lowered(kernel, limits, sizes)
     placement = Placement(kernel)
     reducers = placement.resident
+    for scan in kernel.scans:
+        _check_scan(scan, kernel, limits, sizes)
     if not reducers:
-        if kernel.stores[1:] and any(without(store.axes, kernel.rows) for store in kernel.stores):
+        free = (*kernel.rows, *(axis for scan in kernel.scans for axis in scan.over))
+        if kernel.stores[1:] and any(without(store.axes, free) for store in kernel.stores):
             raise Refusal("the results have different shapes")
         return
     for dot in kernel.dots:
@@ -100,6 +109,16 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     serial += [store.axes for store in kernel.stores]
     if any(sizes.hint(volume(axes)) > limits.small_work for axes in serial):
         raise Refusal("too few rows would be left to fill the device")
+
+
+def _check_scan(scan: Scan, kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
+    is_gathered = any(isinstance(x, Gather) and x.value is scan for x in kernel.values)
+    if is_gathered and not sizes.at_most(volume(scan.over), limits.on_chip):
+        raise Refusal("the result of a scan would not fit on chip")
+    readers = (value.axes for value in kernel.values if set(scan.over) <= set(value.axes))
+    work = max(sizes.hint(volume(axes)) for axes in readers)
+    if work > max(limits.small_work, 2 * sizes.hint(volume(scan.axes))):
+        raise Refusal("a much larger tensor would have to follow the order of a scan")
 
 
 def _results_per_row(stage: Stage, kernel: Kernel) -> Size:
