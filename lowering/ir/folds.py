@@ -12,9 +12,9 @@ import torch
 
 from lowering.ir.dtypes import Number, held_by
 from lowering.ir.formulas import Formula
-from lowering.ir.index import Axes
+from lowering.ir.index import Axes, without
 from lowering.ir.ops import MAX, MIN, SUM, Reducer
-from lowering.ir.values import Const, Map, Reduce, Value
+from lowering.ir.values import Cast, Const, Dot, Map, Reduce, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,13 @@ class Term(Formula):
     def sum(self) -> Term:
         return self.reduce(SUM)
 
+    def dot(self, other: Term) -> Term:
+        """The sum of the products, with this factor rounded to the type of the other."""
+        (ours,), (theirs,) = self.values, other.values
+        if without(ours.axes, theirs.axes) and without(theirs.axes, ours.axes):
+            return replace(self, values=(Dot(self.over, cast(ours, theirs.dtype), theirs),))
+        return (self * replace(other, values=(cast(theirs, self.dtype),))).sum()
+
     def max(self) -> Term:
         return self.reduce(MAX)
 
@@ -60,6 +67,10 @@ class Term(Formula):
 
 
 State = tuple[Term, ...]
+
+
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    return value if value.dtype == dtype else Cast(value, dtype)
 
 
 class Folder(ABC):
@@ -75,7 +86,7 @@ class Folder(ABC):
         """The state of no elements."""
 
     @abstractmethod
-    def summarise(self, x: Term, count: Term) -> State:
+    def summarise(self, x: Term, count: Term, *others: Term) -> State:
         """The state of these elements alone."""
 
     @abstractmethod
@@ -86,9 +97,13 @@ class Folder(ABC):
         """What a rule gets of the last state."""
         return state
 
-    def update(self, previous: Sequence[Value], x: Term, count: Term) -> tuple[Value, ...]:
-        """The state after one more tile."""
-        pairs = zip(previous, values_of(self.summarise(x, count)), strict=True)
+    def read_by(self, number: int, others: Sequence[Value]) -> Sequence[Value]:
+        """Those of a fold's other operands that one number of its state depends on."""
+        return others
+
+    def update(self, previous: Sequence[Value], *tile: Term) -> tuple[Value, ...]:
+        """The state after one more tile, which is given as `summarise` takes it."""
+        pairs = zip(previous, values_of(self.summarise(*tile)), strict=True)
         return values_of(self.merge(*map(Term, pairs)))
 
 
@@ -105,37 +120,54 @@ class Plain(Folder):
     def init(self, dtype: torch.dtype) -> tuple[Number, ...]:
         return (self.reducer.identity(dtype),)
 
-    def summarise(self, x: Term, count: Term) -> State:
+    def summarise(self, x: Term, count: Term, *others: Term) -> State:
         return self.merge(x)
 
     def merge(self, *states: Term) -> State:
         return (states[0].reduce(self.reducer),)
 
 
+@dataclass(frozen=True)
 class Softmax(Folder):
-    """The peak, and the sum of the exponentials below it. Finished: the shift and that sum."""
+    """The peak, the sum of the exponentials below it, and any further sums that those weigh.
 
+    Each further sum has two other operands: a gain for each weight, and the values to weigh.
+    Finished, the peak is the shift.
+    """
+
+    weighed: int = 0
     name = "softmax"
 
     def init(self, dtype: torch.dtype) -> tuple[Number, ...]:
-        return -math.inf, 0.0
+        return -math.inf, *[0.0] * (1 + self.weighed)
 
-    def summarise(self, x: Term, count: Term) -> State:
+    def summarise(self, x: Term, count: Term, *others: Term) -> State:
         peak = x.max()
-        return peak, (x - _shift(peak)).apply("exp").sum()
+        weights = (x - shift_of(peak)).apply("exp")
+        pairs = zip(others[::2], others[1::2], strict=True)
+        return peak, weights.sum(), *(_scaled(weights, gain).dot(y) for gain, y in pairs)
 
     def merge(self, *states: Term) -> State:
-        peaks, totals = states
+        peaks, *sums = states
         peak = peaks.max()
-        return peak, (totals * (peaks - _shift(peak)).apply("exp")).sum()
+        decay = (peaks - shift_of(peak)).apply("exp")
+        return peak, *((each * decay).sum() for each in sums)
 
     def finish(self, *state: Any) -> Sequence[Any]:
-        return _shift(state[0]), state[1]
+        return shift_of(state[0]), *state[1:]
+
+    def read_by(self, number: int, others: Sequence[Value]) -> Sequence[Value]:
+        return others[2 * number - 4 : 2 * number - 2] if number > 1 else ()
 
 
-def _shift(peak: Any) -> Any:
+def shift_of(peak: Any) -> Any:
     """Finite where all is masked, so that those weights are 0 and not NaN."""
     return peak.apply("maximum", torch.finfo(peak.dtype).min)
+
+
+def _scaled(weights: Term, gain: Term) -> Term:
+    is_one = isinstance(factor := gain.values[0], Const) and factor.number == 1
+    return weights if is_one else weights * gain
 
 
 class Moments(Folder):
@@ -149,7 +181,7 @@ class Moments(Folder):
     def init(self, dtype: torch.dtype) -> tuple[Number, ...]:
         return 0.0, torch.finfo(dtype).min, 0.0, 0.0
 
-    def summarise(self, x: Term, count: Term) -> State:
+    def summarise(self, x: Term, count: Term, *others: Term) -> State:
         limits = torch.finfo(x.dtype)
         exponent = math.frexp(limits.max)[1]
         # Scaling by powers of two keeps the sums finite, and loses no digit.

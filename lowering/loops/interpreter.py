@@ -66,10 +66,10 @@ def interpret_loops(
 ) -> list[torch.Tensor]:
     """The kernel's outputs, from CPU tensors for `kernel.inputs`."""
     run = _Run(loops, Sizes(symbols))
-    outputs = [run.allocate(buffer) for buffer in loops.kernel.outputs]
-    run.memory |= zip(loops.kernel.buffer_names, map(flat_memory, (*inputs, *outputs)), strict=True)
+    tensors = run.bind(loops.kernel, inputs)
+    run.memory |= {buffer: flat_memory(x) for buffer, x in tensors.items()}
     run.visit(loops.body)
-    return outputs
+    return [tensors[buffer] for buffer in loops.kernel.outputs]
 
 
 class _Run(Visitor, AxisTensors):
@@ -161,8 +161,11 @@ class _Run(Visitor, AxisTensors):
                 numbers = (reducer.identity(stage.dtype),)
             case _:
                 numbers = (0,) if isinstance(stage, Dot) else ()
-        shape = self._shape({axis: start.state.piece[axis] for axis in stage.axes})
-        self.states[stage] = tuple(torch.full(shape, each, dtype=stage.dtype) for each in numbers)
+        axes = (x.axes for x in (stage.updated if isinstance(stage, Carry) else [stage]))
+        shapes = (self._shape({axis: start.state.piece[axis] for axis in each}) for each in axes)
+        self.states[stage] = tuple(
+            torch.full(shape, number, dtype=stage.dtype) for number, shape in zip(numbers, shapes)
+        )
 
     def resume(self, resume: Resume) -> None:
         self.states[resume.state.stage] = self.slots[self._slot(resume.state)]

@@ -120,8 +120,11 @@ class _Cut:
             return self._store_candidates(stage, kernel)
         folder, state = _as_fold(stage)
         parts = Axis(self.part.size, f"p{next(self.numbers)}")
-        stores = [store_densely(self.narrow(each), (*stage.axes, self.part)) for each in state]
-        loaded = (Load(store.buffer, Index.flat((*stage.axes, parts))) for store in stores)
+        stores = [store_densely(self.narrow(each), (*each.axes, self.part)) for each in state]
+        loaded = (
+            Load(store.buffer, Index.flat((*each.axes, parts)))
+            for store, each in zip(stores, state, strict=True)
+        )
         merged = values_of(folder.merge(*(Term((each,), (parts,)) for each in loaded)))
         for result in kernel.results_of(stage):
             self.merged[result] = merged[result_number(result)]
