@@ -70,6 +70,8 @@ def violations(source: str) -> list[Violation]:
             if "neuronxcc" in ast.unparse(statement):
                 found.add(Violation(statement.lineno, "the legacy neuronxcc dialect"))
             continue
+        if _is_type_alias(statement):
+            continue
         for root in statement.body if isinstance(statement, ast.ClassDef) else [statement]:
             found.update(_misused_nested_functions(root))
             for node in _walk_without_annotations(root):
@@ -78,6 +80,14 @@ def violations(source: str) -> list[Violation]:
                     for construct in _refused_constructs(node, foreign_builtins)
                 )
     return sorted(found)
+
+
+def _is_type_alias(statement: ast.stmt) -> bool:
+    """Only annotations name it, and AWS's kernels have those of `typing`."""
+    match statement:
+        case ast.Assign(value=ast.Subscript(value=ast.Name(id="tuple" | "list"))):
+            return True
+    return False
 
 
 def _refused_constructs(node: ast.AST, foreign_builtins: set[str]) -> Iterator[str]:

@@ -72,7 +72,14 @@ def topk_into(
 def start_topk(
     values: nl.NkiTensor, indices: nl.NkiTensor, seen: nl.NkiTensor, largest: bool
 ) -> None:
-    """Prepare for `merge_topk`, with values that cannot beat any element."""
+    """Prepare for `merge_topk`."""
+    fill_with_worst(values, largest)
+    nisa.memset(indices, 0)
+    nisa.memset(seen, 0)
+
+
+def fill_with_worst(values: nl.NkiTensor, largest: bool) -> None:
+    """With what cannot beat any element."""
     if values.dtype == nl.float32 or values.dtype == nl.bfloat16 or values.dtype == nl.float16:
         if largest:
             nisa.memset(values, float("-inf"))
@@ -84,8 +91,6 @@ def start_topk(
         nisa.memset(values, -2147483648 if largest else 2147483647)
     else:  # converting saturates
         nisa.tensor_copy(values, _filled(values.shape, float("-inf" if largest else "inf")))
-    nisa.memset(indices, 0)
-    nisa.memset(seen, 0)
 
 
 def merge_topk(
@@ -154,7 +159,7 @@ def _ranked_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     size = _group_size(data.shape[1], k)
     if size == 1:
         return _scanned_columns(data, k, largest)
-    groups = _scanned_columns(_best_of_groups(data, size, largest), k, largest)
+    groups = _scanned_columns(best_of_groups(data, size, largest), k, largest)
     candidates = _members(groups, size, data.shape[1])
     return _picked(candidates, _scanned_columns(_picked(data, candidates), k, largest))
 
@@ -173,7 +178,7 @@ def _group_size(width: int, k: int) -> int:
     return best
 
 
-def _best_of_groups(data: nl.NkiTensor, size: int, largest: bool) -> nl.NkiTensor:
+def best_of_groups(data: nl.NkiTensor, size: int, largest: bool) -> nl.NkiTensor:
     """The best element of each `size` columns, where NaN is largest."""
     rows, groups = data.shape[0], data.shape[1] // size
     best = nl.ndarray((rows, groups), nl.float32)
