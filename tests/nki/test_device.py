@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from accel_backend.errors import BuildError
-from accel_backend.nki import sdk, simulated
+from accel_backend.nki import SimulationError, sdk, simulated
 from accel_backend.nki.simulator.launch import Kernel
 from accel_backend.options import Options
 from accel_backend.runtime import Runtimes
@@ -46,11 +46,13 @@ def launches(monkeypatch):
     """Stands in for the SDK, whose kernels take torch tensors and are parsed from their files."""
     seen, simulate = [], Kernel.__call__
 
-    def call(kernel, *tensors):
+    def call(kernel, *args):
+        tensors = [x for x in args if torch.is_tensor(x)]
         assert "nisa.dma_copy" in inspect.getsource(kernel.function)
         assert all(x.is_contiguous() and x.dtype != torch.int64 for x in tensors)
         seen.append(kernel.cores)
-        return tuple(map(torch.from_numpy, simulate(kernel, *(x.numpy() for x in tensors))))
+        arrays = simulate(kernel, *(x.numpy() for x in tensors), *args[len(tensors) :])
+        return tuple(map(torch.from_numpy, arrays))
 
     monkeypatch.setattr(Kernel, "__call__", call)
     monkeypatch.setattr(sdk, "what_to_install", lambda device_type: None)
@@ -85,6 +87,19 @@ def test_only_the_first_launch_can_fail_to_build(runtime, launches, kind):
     with rejection, pytest.raises(kind) as raised:
         launch(x)
     assert raised.type is kind
+
+
+def test_a_bad_index_fails_on_the_chip_and_the_host_reads_nothing(runtime, launches):
+    table, rows = whole(50, 16), torch.tensor([3, 49, 0], dtype=torch.int32)
+    program = program_of(lambda table, rows: table[rows].amax(1), table, rows)
+    (launch,) = runtime.load([program])
+    inputs = [table if x.dtype == table.dtype else rows for x in program.kernel.inputs]
+    with mock.patch.object(torch.Tensor, "__bool__", side_effect=AssertionError):
+        results = launch(*inputs)
+    torch.testing.assert_close(results, [table[rows].amax(1)])
+    rows[1] = 50
+    with pytest.raises(SimulationError, match="dma_copy"):
+        launch(*inputs)
 
 
 def test_a_missing_sdk_says_what_to_install(runtime):

@@ -6,11 +6,12 @@ import torch
 from benchmarks import neuron
 from benchmarks.workloads import WORKLOADS
 from lowering.sizes import Sizes
+from lowering.targets.nki import layout, planning
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.estimate import MOST_UNROLLED
 from tests.casekit import LargestTensor
 from tests.direct import capture, planned
-from tests.nki.kernels import explain
+from tests.nki.kernels import check, conditions, explain, whole
 
 # AWS's fully optimised tutorial matmul, by `python -m benchmarks.neuron compare`.
 AWS_MATMUL_SECONDS = 245.3e-6
@@ -75,3 +76,15 @@ def test_an_unknown_chip_is_an_error():
     (kernel,) = explain(lambda x: x + 1, torch.zeros(4)).kernels
     with pytest.raises(ValueError, match="trn1, trn2, trn3"):
         kernel.inspect("sm_90")
+
+
+@pytest.mark.parametrize("rows", [512, 530])
+def test_tiles_of_rows_share_the_pieces_of_a_deep_product(rows, monkeypatch):
+    def stacked_only(kernel):
+        return layout._stacked_families(kernel, kernel.rows[0])
+
+    monkeypatch.setattr(layout, "DEPTH_TILE", 128)
+    monkeypatch.setattr(planning, "layouts", stacked_only)
+    with conditions(cores=2):
+        report = check(lambda a, b, c: a @ b + c, whole(rows, 200), whole(200, 9), whole(rows, 1))
+    assert "r0_stack" in report.kernels[0].source

@@ -28,12 +28,13 @@ class Chip:
         self.results, self.replayed = {}, 0
         self._simulate = Kernel.__call__
 
-    def launch(self, kernel, *tensors):
+    def launch(self, kernel, *args):
+        tensors = [x for x in args if torch.is_tensor(x)]
         assert all(x.device.type == "xla" and x.dtype != torch.int64 for x in tensors)
         if kernel.function in self.results:
             self.replayed += 1
         else:
-            arrays = self._simulate(kernel, *map(as_array, tensors))
+            arrays = self._simulate(kernel, *map(as_array, tensors), *args[len(tensors) :])
             results = [as_tensor(x).to(tensors[0].device) for x in tree_leaves(arrays)]
             self.results[kernel.function] = results if isinstance(arrays, tuple) else results[0]
         return self.results[kernel.function]
@@ -97,11 +98,9 @@ def lookup():
     return (lambda table, rows: table[rows].amax(1)), whole(50, 16), torch.randint(50, (9,)).int()
 
 
-WAITS = pytest.mark.xfail(strict=True, reason="the launcher reads the flag for bad indices")
 PROGRAMS = [
     *(search, transposed_topk, few_long_rows, bfloat16_in_another_layout, slice_of_an_eager_result),
-    int64_in_and_out,
-    pytest.param(lookup, marks=WAITS),
+    *(int64_in_and_out, lookup),
 ]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+CORES = 2  # that a launch has by default, from trn2 on
 PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048

@@ -13,6 +13,7 @@ from lowering.ir import (
     SUM,
     Axes,
     Axis,
+    Broadcast,
     Carry,
     Const,
     Dot,
@@ -27,11 +28,13 @@ from lowering.ir import (
     Value,
     walk,
 )
+from lowering.ir.dtypes import HALVES
 from lowering.schedule import Phase
 from lowering.targets.nki import costs
-from lowering.targets.nki.chips import PARTITIONS, TRN2, Engine
+from lowering.targets.nki.chips import CORES, PARTITIONS, TRN2, Engine
 from lowering.targets.nki.factors import in_own_layout
-from lowering.targets.nki.instructions import ACTIVATIONS, Instruction, is_alias
+from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite
+from lowering.targets.nki.instructions import Instruction, is_alias
 from lowering.targets.nki.layout import TileLayout, covered
 
 # NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
@@ -42,7 +45,10 @@ _SECONDS_PER_INSTRUCTION = 5e-9
 
 
 class Estimate:
-    """Times are for trn2. Every tile of a pass counts as live, which leaves room for overlap."""
+    """Of a layout with its final placement, on both cores of trn2.
+
+    Every tile of a pass counts as live, which leaves room for overlap.
+    """
 
     def __init__(self, layout: TileLayout) -> None:
         self.layout = layout
@@ -64,20 +70,24 @@ class Estimate:
                     resident.add(value)
             trips = math.prod(map(layout.trips, loops))
             self.instructions.append((self._issued - issued) / trips)
-            steps = max(steps, trips)
+            steps = max(steps, math.prod(map(layout.trips, fed)))
         if self._issued > MOST_UNROLLED:  # so addresses are known only at run time
             self._busy[Engine.sync] += self._direct_transfers * costs.DMA_DESCRIPTOR_SECONDS
         busiest, total = max(self._busy.values()), sum(self._busy.values())
+        shared = next((layout.trips(a) for a in layout.row_loops if layout.may_share(a)), 1)
+        share = math.ceil(shared / CORES) / shared
         # The other engines' work hides behind the busiest's, but for one step.
-        self.seconds = busiest + (total - busiest) / steps + self._issued * _SECONDS_PER_INSTRUCTION
+        self.seconds = share * (busiest + self._issued * _SECONDS_PER_INSTRUCTION)
+        self.seconds += (total - busiest) / steps
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
     def _add(self, value: Value, layout: TileLayout, loops: Axes, steps: float = 1) -> None:
-        if is_alias(value):
-            return  # another name for a tile
+        if is_alias(value) or isinstance(value, Broadcast | Immediate):
+            return  # it has no tile of its own
         self._times = self._executions(self._moves_along(value), loops) * steps
         n = layout.width(covered(value))
-        if not isinstance(value, Const | Store | Result | Stage):
+        is_in_place = isinstance(value, Overwrite) and value.is_spent
+        if not (is_in_place or isinstance(value, Const | Store | Result | Stage)):
             self._bytes[self._phase] += n * value.dtype.itemsize
         match value:
             case Load() | Store():
@@ -88,7 +98,7 @@ class Estimate:
                 self._search(value)
             case Reduce(_, source, reducer):
                 kept = layout.width(value.axes)
-                is_fused = isinstance(source, Instruction) and source.op in ACTIVATIONS
+                is_fused = isinstance(source, Activation) and source.may_sum
                 is_fused &= reducer is SUM and kept == 1  # the activation sums as it goes
                 self._bytes[None] += 8 * kept
                 self._work(Engine.vector, n * (not is_fused) + costs.MIN_CYCLES, 2)
@@ -100,19 +110,21 @@ class Estimate:
             case Gather():
                 self._bytes[self._phase] += 4 * n
                 self._work(Engine.gpsimd, costs.gather_cycles(n))
-            case Instruction(op) if op in ACTIVATIONS:
+            case Activation():
                 self._work(Engine.scalar, n)
-            case Instruction(_, (source, Const())) if source.dtype.itemsize == 2:
-                half = value.dtype.itemsize == 2
-                self._work(Engine.vector, costs.unary_cycles(TRN2, n, half=half))
+            case Overwrite():
+                if not value.is_spent:
+                    self._work(Engine.scalar, n)
+                self._work(Engine.vector, n)
             case Instruction("reciprocal"):
                 self._work(Engine.vector, costs.reciprocal_cycles(n))
-            case Instruction(op, args):
-                tiles = sum(bool(layout.free(arg.axes)) for arg in args)
-                if op == "where":
-                    self._work(Engine.scalar, n)
-                    tiles -= 1
-                self._work(Engine.vector, n * max(1, tiles))
+            case Instruction(_, args):
+                is_half = value.dtype in HALVES and args[0].dtype in HALVES
+                if isinstance(value, Arithmetic) and not all(x.is_scalar for x in value.steps):
+                    is_packed = is_half and len(args) == 2 and args[1].dtype in HALVES
+                    self._work(Engine.vector, costs.binary_cycles(n, packed=is_packed))
+                else:
+                    self._work(Engine.vector, costs.unary_cycles(TRN2, n, half=is_half))
             case _ if not isinstance(value, Const | Result):
                 self._work(Engine.vector, n)
 
@@ -137,9 +149,9 @@ class Estimate:
             self._busy[Engine.sync] += self._times * transfers * costs.DMA_DESCRIPTOR_SECONDS
         else:
             self._direct_transfers += self._times
-        if isinstance(access, Store) and len(access.value.axes) < len(access.axes):
+        if isinstance(access, Store) and isinstance(access.value, Broadcast):
             self._bytes[self._phase] += size // rows
-        self._busy[Engine.dma] += self._times * seconds
+        self._busy[Engine.dma] += self._times * max(seconds, transfers * costs.DMA_ISSUE_SECONDS)
         self._issued += self._times * (transfers + 5 * len(index.lookups))
 
     def _product(self, dot: Dot, loops: Axes) -> None:

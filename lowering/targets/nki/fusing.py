@@ -11,7 +11,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Axes, Broadcast, Const, Dot, Kernel, Store, Value
+from lowering.ir import SUM, Axes, Broadcast, Const, Dot, Kernel, Reduce, Store, Value
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import unbroadcast
 from lowering.targets.nki.factors import Factor, in_own_layout, taken_on_chip
@@ -96,6 +96,9 @@ class _Fuser:
                 return replace(new, value=packed.map_parts(lambda limb: Broadcast(limb, along)))
             case Instruction("copy", (source,)), Instruction() if self._uses[source] == 1:
                 return self._rounded(source, new.type) or new
+            case Reduce(_, source, reducer), Reduce() if reducer is SUM:
+                if not self._layout.free(old.axes) and self._layout.free(old.over):
+                    return replace(new, value=self._summand(source) or new.value)
             case Instruction("where"), Instruction():
                 return self._overwrite(old, new)
             case Instruction(op), Instruction() if op in ACTIVATIONS:
@@ -144,7 +147,23 @@ class _Fuser:
         # A constant bias needs trn2.
         if inner and inner.op == "add" and not any(map(_is_constant, inner.args)):
             return Activation(new.op, inner.args, new.type, "bias")
+        if inner and inner.op == "subtract" and not inner.steps[0].is_reversed:
+            data, column = inner.args
+            if not _is_constant(column):
+                return Activation(new.op, (data, _negated(column)), new.type, "bias")
         return Activation(new.op, new.args, new.type)
+
+    def _summand(self, value: Value) -> Activation | None:
+        """A square or a scaling that is only summed. The scalar engine does both at once."""
+        fused = self.rewrite(value)
+        if self._uses[value] != 1 or not isinstance(fused, Arithmetic):
+            return None
+        if fused.op != "multiply" or len(fused.steps) > 1 or fused.dtype != torch.float32:
+            return None
+        if fused.args[0] is fused.args[1]:
+            return Activation("square", fused.args[:1], fused.type)
+        is_scaling = fused.steps[0].is_scalar
+        return Activation("copy", fused.args, fused.type, "scale") if is_scaling else None
 
     def _overwrite(self, old: Instruction, new: Instruction) -> Overwrite:
         """Writing over the other branch is cheaper for a constant."""
@@ -176,6 +195,15 @@ class _Fuser:
 
 def _is_constant(value: Value) -> bool:
     return isinstance(unbroadcast(value), Const)
+
+
+def _negated(column: Value) -> Value:
+    """It is broadcast along a wider tile."""
+    assert isinstance(column, Broadcast)
+    minus_one = Broadcast(Immediate(-1.0, torch.float32), column.value.axes)
+    step = Step("multiply", is_reversed=False, is_scalar=True)
+    negated = Arithmetic("multiply", (column.value, minus_one), torch.float32, (step,))
+    return replace(column, value=negated)
 
 
 def _immediate(constant: Value) -> Value:

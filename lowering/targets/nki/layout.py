@@ -28,13 +28,14 @@ from lowering.ir import (
 )
 from lowering.ir.rewrite import Rewriter
 from lowering.schedule import Phase, Placement
-from lowering.targets.nki.chips import MAX_SEARCH_WIDTH, PARTITIONS
+from lowering.targets.nki.chips import CORES, MAX_SEARCH_WIDTH, PARTITIONS
 from lowering.targets.nki.factors import Factor, factors, in_own_layout, longest
 
 MOST_FREE_AXES = 3
 MOST_LOOKUPS = 64  # in a tile's row: each takes a transfer of its own
 MOST_SEARCHES = 16  # rows in one partition of a tile: each takes instructions of its own
 DEPTH_TILE = 1024  # of a product whose operands do not fit whole
+STACK_HEIGHTS = (2, 4)  # tiles of rows that such a product works on together
 WIDTHS = (MAX_SEARCH_WIDTH, 8192, 4096, 2048, 1024, 512, 128, 32, 8)
 
 
@@ -122,6 +123,8 @@ def layouts(kernel: Kernel) -> Iterator[Iterator[TileLayout]]:
             for packs_rows in {False, not is_rowwise}:
                 for depth in {deepest, min(deepest, DEPTH_TILE)}:
                     yield _family(kernel, row, packs_rows, depth)
+            if kernel.stages == dots and deepest >= DEPTH_TILE and not dots[0].groups:
+                yield from _stacked_families(kernel, row)
         elif not dots:
             yield _family(kernel, row, packs_rows=False)
             if not is_rowwise and len(kernel.rows) > 1:
@@ -151,19 +154,44 @@ def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis]:
     stride = row.size // PARTITIONS
     stretch = Axis(PARTITIONS, f"{row.name}_stretch")
     within = Axis(row.size - stride * (PARTITIONS - 1), row.name, serial=row.serial)
-    rewrite = Rewriter({row: Index({stretch: stride, within: 1})})
+    return _with_rows_as(kernel, row, Index({stretch: stride, within: 1})), stretch
+
+
+def _stacked_families(kernel: Kernel, row: Axis) -> Iterator[Iterator[TileLayout]]:
+    """A deep product cannot keep a whole factor, so several tiles of rows share each piece of it.
+
+    Where they do not divide the rows evenly, they overlap as the stretches of `_folded` do.
+    """
+    counts = range(math.ceil(row.size / PARTITIONS), row.size // (PARTITIONS // 2) + 1)
+    count = next((n for n in counts if row.size // n + row.size % n <= PARTITIONS), 1)
+    if count < 2 * CORES:
+        return
+    stack = Axis(count, f"{row.name}_stack", serial=row.serial)
+    within = Axis(row.size // count + row.size % count, row.name)
+    stacked = _with_rows_as(kernel, row, Index({stack: row.size // count, within: 1}))
+    for height in (n for n in STACK_HEIGHTS if n * CORES <= count):
+        yield _family(stacked, within, True, DEPTH_TILE, {stack: height})
+
+
+def _with_rows_as(kernel: Kernel, row: Axis, position: Index) -> Kernel:
+    rewrite = Rewriter({row: position})
     stores = tuple(map(rewrite, kernel.stores))
-    return replace(kernel, stores=stores, rows=ordered(rewrite.axes(kernel.rows))), stretch
+    return replace(kernel, stores=stores, rows=ordered(rewrite.axes(kernel.rows)))
 
 
 def _family(
-    kernel: Kernel, partition: Axis | None, packs_rows: bool, depth: int = 0
+    kernel: Kernel,
+    partition: Axis | None,
+    packs_rows: bool,
+    depth: int = 0,
+    given: Mapping[Axis, int] | None = None,
 ) -> Iterator[TileLayout]:
     """With `packs_rows`, a tile may hold several rows in each partition."""
     order, placement = _memory_order(kernel), Placement(kernel)
     fixed = _fixed_tiles(placement, partition, order, depth)
     if fixed is None:
         return
+    fixed |= given or {}
     if not packs_rows:
         fixed = dict.fromkeys(kernel.rows, 1) | fixed
     searched = [a for s in kernel.stages if isinstance(s, TopK) for a in reversed(s.over)]

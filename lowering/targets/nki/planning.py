@@ -1,25 +1,27 @@
 """Chooses a kernel's layout, whether to split it, and which loops to roll."""
 
 import math
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 from lowering.ir import Axes, Axis, Buffer, Kernel, TopK, volume, without
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
-from lowering.schedule import Constraint, Tiling
+from lowering.schedule import Constraint, Placement, Tiling
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.schedule.split import can_split, split
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
+from lowering.targets.nki.costs import LAUNCH_SECONDS
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
 from lowering.targets.nki.instruction_selection import Spans, select_instructions
-from lowering.targets.nki.layout import layouts
-from lowering.targets.nki.schedule import NkiSchedule, Rolled, schedule_of
+from lowering.targets.nki.layout import TileLayout, layouts
+from lowering.targets.nki.schedule import NkiSchedule, Rolled, final_placement, schedule_of
 
 LIMITS = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16)
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
-LAUNCH_SECONDS = 20e-6  # assumed: what a split has to save for each kernel that it adds
 _SHORTEST_SPLIT = 32
 _WIDTHS_TRIED = 4
 
@@ -77,7 +79,7 @@ def _choices(kernels: list[Kernel]) -> list[_Choice]:
 def _best_layout(kernel: Kernel) -> Estimate:
     found: list[Estimate] = []
     for family in layouts(kernel):
-        estimates = map(Estimate, family)
+        estimates = _estimates(family)
         found += islice(
             (each for each in estimates if each.sbuf_bytes <= SBUF_BYTES), _WIDTHS_TRIED
         )
@@ -89,6 +91,16 @@ def _best_layout(kernel: Kernel) -> Estimate:
     if k > 1024:
         raise Refusal(f"the best {k} of each row do not fit in SBUF beside the row")
     raise Refusal("no tiling suits all its stages and fits in SBUF")
+
+
+def _estimates(family: Iterable[TileLayout]) -> Iterator[Estimate]:
+    placements: dict[Hashable, Placement] = {}
+    for layout in family:
+        depths = (axis for dot in layout.kernel.dots for axis in dot.over)
+        key = layout.free(layout.order), layout.looped(depths)
+        if key not in placements:
+            placements[key] = final_placement(layout)
+        yield Estimate(replace(layout, placement=placements[key]))
 
 
 def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:

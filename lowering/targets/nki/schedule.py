@@ -116,14 +116,19 @@ class NkiSchedule(Schedule):
         return [Vector(axis, 1) for axis in self.layout.stacked(dot)]
 
 
+def final_placement(layout: TileLayout) -> Placement:
+    """Of the instructions as they are printed. It depends only on which axes are free or looped."""
+    return Placement(fuse_instructions(insert_broadcasts(layout.kernel), layout))
+
+
 def schedule_of(
     kernel: Kernel,
     inputs: tuple[Buffer, ...],
     layout: TileLayout,
     constraints: tuple[Constraint, ...],
 ) -> NkiSchedule:
-    placement = Placement(fuse_instructions(insert_broadcasts(layout.kernel), layout))
-    layout = replace(layout, placement=placement)
+    """For a layout with its final placement."""
+    placement = layout.placement
     units = {dot: _matrix_unit(dot, layout) for dot in placement.kernel.dots}
     return NkiSchedule(kernel, constraints, placement, units, layout=layout, inputs=inputs)
 

@@ -40,12 +40,13 @@ class NkiTarget(Target):
         loops = build_loops(schedule)
         printer = Printer(schedule, loops, self._tf32)
         printer.visit(loops.body)
+        calls = [*printer.code.lines, *["write_flags"] * _is_checked(schedule)]
         return _render(
             "kernel",
             schedule,
             name=name,
             provenance=provenance(schedule.kernel),
-            routines=definitions(library.__name__, "\n".join(printer.code.lines)),
+            routines=definitions(library.__name__, "\n".join(calls)),
             is_shared_out=bool(schedule.layout.row_loops),
             valid=VALID,
             axes=_describe_axes(schedule.layout),
@@ -80,12 +81,15 @@ def _describe_axes(layout: TileLayout) -> list[str]:
     ]
 
 
+def _is_checked(schedule: NkiSchedule) -> bool:
+    values = schedule.layout.kernel.values
+    return any(isinstance(value, Instruction) and value.op == "check" for value in values)
+
+
 def _render(template: str, schedule: NkiSchedule, **fields: Any) -> str:
     inputs, outputs = parameters(schedule)
-    values = schedule.layout.kernel.values
-    is_checked = any(isinstance(value, Instruction) and value.op == "check" for value in values)
     return (
         environment(__package__)
         .get_template(f"{template}.py.jinja")
-        .render(inputs=inputs, outputs=outputs, is_checked=is_checked, **fields)
+        .render(inputs=inputs, outputs=outputs, is_checked=_is_checked(schedule), **fields)
     )

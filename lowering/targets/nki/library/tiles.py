@@ -99,3 +99,19 @@ def require(valid: nl.NkiTensor, tests: nl.NkiTensor) -> None:
     passed = nl.ndarray(valid.shape, nl.float32)
     nisa.tensor_reduce(passed, nl.minimum, tests, axis=1)
     nisa.tensor_tensor(valid, valid, passed, nl.minimum)
+
+
+def write_flags(flags: nl.NkiTensor, valid: nl.NkiTensor, traps: bool) -> None:
+    """Copy the column `valid` to this core's share of `flags`.
+
+    With `traps` a zero is sent past their end instead. That is a runtime error on the chip, so the
+    host learns of it without waiting to read the flags.
+    """
+    core, count = nl.program_id(0), 128 * flags.shape[0]
+    if traps:
+        offsets = nl.ndarray((128, 1), nl.int32)
+        nisa.iota(offsets, [[0, 1]], offset=count + 128 * core, channel_multiplier=1)
+        nisa.scalar_tensor_tensor(offsets, valid, nl.multiply, -1.0 * count, nl.add, offsets)
+        nisa.dma_copy(flags.reshape((count,)).ap([[1, 128], [1, 1]], vector_offset=offsets), valid)
+    else:
+        nisa.dma_copy(flags[core], valid)

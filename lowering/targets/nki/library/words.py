@@ -1,7 +1,7 @@
 """Elements as lists of words, whose ascending order is that of a stable sort.
 
 An element becomes one string of bits: its key, then its position, then the sign of a float, which
-the key lacks for zero and NaN. Each 29 of those bits make a float32 between 2 and 2**65. Such floats
+the key lacks for zero and NaN. Each 29 of the bits make a float32 between 2 and 2**65. Those
 compare as their bits do, and are never NaN, infinite or subnormal. No two elements are equal.
 """
 
@@ -26,7 +26,7 @@ def bits_for(count: int) -> int:
 def to_words(
     data: nl.NkiTensor, positions: nl.NkiTensor, is_padding: nl.NkiTensor, n: int, largest: bool
 ) -> list[nl.NkiTensor]:
-    """`positions` are int32, below `n`. For int64, `data` is int32 and twice as wide as they are."""
+    """`positions` are int32, below `n`. For int64, `data` is int32 and twice as wide."""
     fields = [positions]
     if _is_float(data):
         signs = nl.ndarray(positions.shape, nl.int32)
