@@ -146,7 +146,7 @@ def test_online_folds(program, condition, monkeypatch):
     assert all("an online fold" in kernel.source for kernel in report.kernels)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(300, 600), (5 * 128, 20), (1500, 20)])
+@pytest.mark.parametrize(("rows", "columns"), [(300, 600), (5 * 128, 100), (1500, 20)])
 def test_cores_share_an_odd_number_of_tiles(rows, columns):
     """The simulator refuses cores whose rolled loops differ."""
     with conditions(**CONDITIONS["rolled-two-cores"]):

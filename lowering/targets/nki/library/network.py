@@ -1,6 +1,6 @@
 """A bitonic network on rows that are spread over the partitions. It sorts in ascending order.
 
-An element is a list of words, as `words.py` makes them, and each word has a `[128, width]` tile.
+An element is a list of words, as `keys.py` makes them, and each word has a `[128, width]` tile.
 A row fills some neighbouring partitions, its parts. So the low bits of a position name a column,
 and the others a part. `uppers` has a column for each of the latter, which is 1 where it is set.
 
@@ -10,8 +10,8 @@ A block that has to descend is negated, sorted like the others, and negated agai
 import nki.isa as nisa
 import nki.language as nl
 
+from lowering.targets.nki.library.keys import bits_for
 from lowering.targets.nki.library.topk import spare_engine
-from lowering.targets.nki.library.words import bits_for
 
 _QUADRANT = 32  # a shuffle stays within so many partitions
 _BELOW_ANY_GAP = 1e-9  # two words that differ do so by 2**-22 or more

@@ -7,8 +7,8 @@ the last row, so ragged edges and rolled loops need no code of their own.
 import nki.isa as nisa
 import nki.language as nl
 
+from lowering.targets.nki.library.keys import bits_for
 from lowering.targets.nki.library.tiles import add_multiple
-from lowering.targets.nki.library.words import bits_for
 
 # A flat tensor in HBM, the stride and the length of its rows, and the words in an element.
 Rows = tuple[nl.NkiTensor, int, int, int]

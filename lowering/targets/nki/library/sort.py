@@ -11,6 +11,7 @@ With `group` above 1 the network runs twice, on far fewer elements: first on the
 import nki.isa as nisa
 import nki.language as nl
 
+from lowering.targets.nki.library.keys import bits_for, from_words, to_words
 from lowering.targets.nki.library.network import (
     comes_later,
     exchange,
@@ -28,7 +29,6 @@ from lowering.targets.nki.library.parts import (
     store_chunk,
 )
 from lowering.targets.nki.library.topk import best_of_groups, fill_with_worst
-from lowering.targets.nki.library.words import bits_for, from_words, to_words
 
 Words = list[nl.NkiTensor]
 
