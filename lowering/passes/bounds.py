@@ -13,6 +13,7 @@ from lowering.ir import (
     Kernel,
     Map,
     Positions,
+    Scan,
     Value,
     volume,
 )
@@ -44,6 +45,8 @@ def _bound(value: Value, bounds: dict[Value, float], sizes: Sizes) -> float:
             return _magnitude(size, sizes)
         case Broadcast(operand) | Gather(operand):
             return bounds.get(operand, unknown)
+        case Scan(over, operand, "add") if bounds.get(operand, unknown) <= 32:
+            return bounds[operand] * _magnitude(over[0].size, sizes)
         case Cast(operand) if operand.dtype == torch.bool:
             return 1
         case Map(op, args):

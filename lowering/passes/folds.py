@@ -17,6 +17,7 @@ from lowering.ir import (
     Piece,
     Previous,
     Result,
+    Scan,
     Stage,
     Value,
     volume,
@@ -50,7 +51,7 @@ def lower_folds(kernel: Kernel, is_online: Callable[[Fold], bool] = lambda _: Fa
 
 def gather_from_stages(value: Value) -> Value:
     """A gather from a formula of stages becomes that formula of gathers."""
-    if not isinstance(value, Gather) or isinstance(value.value, Stage | Result):
+    if not isinstance(value, Gather) or isinstance(value.value, Stage | Result | Scan):
         return value
     if set(value.over).isdisjoint(value.value.axes):
         return value.value

@@ -1,6 +1,6 @@
 """The split schedule: partial results over parts of a long axis, and then their merge."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -10,6 +10,8 @@ from lowering.ir import (
     Axis,
     Buffer,
     Component,
+    Const,
+    Cutoff,
     Dot,
     Fold,
     Gather,
@@ -20,17 +22,20 @@ from lowering.ir import (
     Map,
     Positions,
     Reduce,
+    Scan,
     Stage,
     Store,
     TopK,
     Value,
     ordered,
+    scans_used,
     volume,
     walk,
     without,
 )
 from lowering.ir.folds import Folder, Plain, Term, values_of
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.scans import SCAN_OPS
 from lowering.ir.values import result_number
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.passes.folds import gather_from_stages
@@ -45,12 +50,16 @@ def can_split(kernel: Kernel, axis: Axis) -> bool:
         match value:
             case Gather(Positions(topk)) if axis in topk.over:
                 return False  # the merged positions are loaded, so they are not on chip
-            case Gather(over=over) if axis in over:
+            case Gather(over=over) | Cutoff(over) if axis in over:
+                return False
+            case Scan(over, op=op) if axis in over and (
+                kernel.scatters or not SCAN_OPS[op].reducer
+            ):
                 return False
             case TopK(over, rank=rank) if axis in (*over[1:], rank):
                 return False
     is_depth = any(axis in dot.over for dot in kernel.dots)
-    is_reduced = any(_is_cut(stage, axis) for stage in kernel.stages)
+    is_reduced = any(_is_cut(stage, axis) for stage in (*kernel.stages, *kernel.scans))
     return is_reduced and not (is_depth and len(kernel.stages) > 1)
 
 
@@ -58,7 +67,8 @@ def split(kernel: Kernel, axis: Axis, parts: int, sizes: Sizes) -> list[Kernel]:
     """Kernels that do the work of one, in order. All but the last are partial.
 
     There is one more for each link in a chain of stages over `axis`. Fewer parts are made if one
-    would be shorter than k; a single part is the kernel itself.
+    would be shorter than k; a single part is the kernel itself. The partial result of a scan is
+    its total, and all that reads the scan works part by part, from the totals of those before.
     """
     selections = [s for s in kernel.stages if isinstance(s, TopK) and axis in s.over]
     while parts > 1 and not (
@@ -69,22 +79,29 @@ def split(kernel: Kernel, axis: Axis, parts: int, sizes: Sizes) -> list[Kernel]:
     ):
         parts //= 2
     kernels, numbers = [], count()
-    while parts > 1 and (ready := _first_stages(kernel, axis)):
-        cut = _Cut(axis, parts, sizes, numbers)
+    totals: dict[Value, Buffer] = {}
+    while parts > 1 and (ready := _first_stages(kernel, axis, totals)):
+        cut = _Cut(axis, parts, sizes, numbers, totals)
         stores = tuple(store for stage in ready for store in cut.store_partials(stage, kernel))
-        shared = (row for row in kernel.rows if all(row in store.axes for store in stores))
-        kernels.append(Kernel(stores, ordered((*shared, cut.part)), kernel.origins))
+        kernels.append(cut.in_parts(kernel, stores))
         kernel = replace(kernel, stores=tuple(map(cut.merge, kernel.stores)))
-    return [insert_broadcasts(each) for each in (*kernels, kernel)]
+        totals = {cut.merge(scan): buffer for scan, buffer in cut.totals.items()}
+    if not totals.keys().isdisjoint(scans_used(kernel.stores)):
+        cut = _Cut(axis, parts, sizes, numbers, totals)
+        kernels.append(
+            cut.in_parts(kernel, [cut.narrow(s) for s in kernel.stores if axis in s.axes])
+        )
+        kernel = replace(kernel, stores=tuple(s for s in kernel.stores if axis not in s.axes))
+    return [insert_broadcasts(each) for each in (*kernels, kernel) if each.stores]
 
 
 def _is_cut(value: Value, axis: Axis) -> bool:
-    return isinstance(value, Stage) and axis in value.over
+    return isinstance(value, Stage | Scan) and axis in value.over
 
 
-def _first_stages(kernel: Kernel, axis: Axis) -> list[Stage]:
-    cut = [stage for stage in kernel.stages if _is_cut(stage, axis)]
-    return [stage for stage in cut if not any(_is_cut(v, axis) for v in walk(stage.operands))]
+def _first_stages(kernel: Kernel, axis: Axis, done: Mapping[Value, Buffer]) -> list[Stage | Scan]:
+    cut = [x for x in (*kernel.stages, *kernel.scans) if _is_cut(x, axis) and x not in done]
+    return [stage for stage in cut if set(cut).isdisjoint(walk(stage.operands))]
 
 
 def _chunk(axis: Axis, parts: int, sizes: Sizes) -> Size:
@@ -96,7 +113,15 @@ def _chunk(axis: Axis, parts: int, sizes: Sizes) -> Size:
 class _Cut:
     """One cut through the kernel: stages before it store partials, and merges replace them."""
 
-    def __init__(self, axis: Axis, parts: int, sizes: Sizes, numbers: Iterator[int]) -> None:
+    def __init__(
+        self,
+        axis: Axis,
+        parts: int,
+        sizes: Sizes,
+        numbers: Iterator[int],
+        totals: Mapping[Value, Buffer],
+    ) -> None:
+        self.totals = dict(totals)  # of each part, for the scans that have stored theirs
         self.axis = axis
         self.numbers = numbers
         self.chunk = _chunk(axis, parts, sizes)
@@ -110,12 +135,33 @@ class _Cut:
             change=lambda old, new: self.merged.get(old) or gather_from_stages(new)
         )
 
-    def _keep_part(self, _: Value, value: Value) -> Value:
-        if isinstance(value, Stage):
-            return replace(value, over=without(value.over, [self.part]))
+    def _keep_part(self, old: Value, value: Value) -> Value:
+        if isinstance(value, Stage | Scan):
+            value = replace(value, over=without(value.over, [self.part]))
+        if isinstance(old, Scan) and old in self.totals:
+            return Map(old.op, (self._total_before(old), value))
         return value
 
-    def store_partials(self, stage: Stage, kernel: Kernel) -> list[Store]:
+    def _total_before(self, scan: Scan) -> Value:
+        parts, op = Axis(self.part.size, f"p{next(self.numbers)}"), SCAN_OPS[scan.op]
+        assert op.reducer
+        total = Load(self.totals[scan], Index.flat((*without(scan.axes, scan.over), parts)))
+        is_before = Map("lt", (Iota(Index.of(parts)), Iota(Index.of(self.part))))
+        nothing = Const(op.identity(scan.dtype), scan.dtype)
+        return Reduce((parts,), Map("where", (is_before, total, nothing)), op.reducer)
+
+    def in_parts(self, kernel: Kernel, stores: Sequence[Store]) -> Kernel:
+        shared = (row for row in kernel.rows if all(row in store.axes for store in stores))
+        return Kernel(tuple(stores), ordered((*shared, self.part)), kernel.origins)
+
+    def store_partials(self, stage: Stage | Scan, kernel: Kernel) -> list[Store]:
+        if isinstance(stage, Scan):
+            reducer = SCAN_OPS[stage.op].reducer
+            assert reducer
+            total = Reduce(stage.over, stage.value, reducer)
+            store = store_densely(self.narrow(total), (*total.axes, self.part))
+            self.totals[stage] = store.buffer
+            return [store]
         if isinstance(stage, TopK):
             return self._store_candidates(stage, kernel)
         folder, state = _as_fold(stage)
