@@ -61,12 +61,13 @@ def sort_by_windows(row, BITS: tl.constexpr):
     WIDTH: tl.constexpr = row.numel >> BITS
     HIGHEST_GAP: tl.constexpr = WIDTH.value.bit_length() - 1
     register, thread = tl.arange(0, 1 << BITS)[:, None], tl.arange(0, WIDTH)[None, :]
-    level, gap, top = 0, 0, 0
+    level = tl.full([], 0, tl.int32)
+    gap, top = level, level
     while (top > 0) | ((1 << level) < row.numel):
         level += (top == 0).to(tl.int32)
         half = tl.where(top == 0, 1 << (level - 1), 0)
         top = tl.where(top == 0, level, top)
-        dealt, gap = gap, min((top - 1) // BITS * BITS, HIGHEST_GAP)
+        dealt, gap = gap, tl.minimum((top - 1) // BITS * BITS, HIGHEST_GAP)
         # All these maps are linear in the bits, so a few of their values give the rest.
         slots = slot_of(mirrored(first_place(thread, gap, BITS), half), dealt, BITS, WIDTH)
         for bit in tl.static_range(BITS):
