@@ -7,6 +7,7 @@ from lowering.passes.broadcast import insert_broadcasts
 from lowering.passes.inline import inline
 from lowering.passes.products import settle_products
 from lowering.passes.tidy_axes import coalesce, name_axes
+from lowering.passes.weighing import weigh_in_one_pass
 from lowering.schedule.legality import check_structure
 from lowering.sizes import Sizes
 
@@ -17,6 +18,7 @@ def build_kernel(
     sizes: Sizes,
     may_group: bool = False,
 ) -> Kernel:
-    kernel = settle_products(inline(outputs, is_loaded, sizes), sizes, may_group)
+    kernel = weigh_in_one_pass(inline(outputs, is_loaded, sizes))
+    kernel = settle_products(kernel, sizes, may_group)
     check_structure(kernel)
     return insert_broadcasts(name_axes(coalesce(kernel), sizes))

@@ -13,6 +13,7 @@ from lowering.ir.index import Axes, ordered
 from lowering.ir.tensors import Origin
 from lowering.ir.values import (
     Buffer,
+    Carry,
     Dot,
     Gather,
     InRange,
@@ -60,6 +61,10 @@ class Kernel:
     @property
     def scatters(self) -> list[Scatter]:
         return [store for store in self.stores if isinstance(store, Scatter)]
+
+    @cached_property
+    def tile_tests(self) -> list[Stage]:
+        return [stage.test for stage in self.stages if isinstance(stage, Carry) and stage.test]
 
     @property
     def is_partial(self) -> bool:

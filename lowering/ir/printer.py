@@ -102,11 +102,15 @@ def _operation(value: Value, kernel: Kernel, names: Mapping[Value, str]) -> str:
         case Dot(over, left, right, groups, choice):
             chosen = f", with {groups.name} = {names[choice]}" if groups and choice else ""
             return f"dot({names[left]}, {names[right]}) over {_axes(over)}{chosen}"
-        case Fold(over, source, folder):
-            return f"{folder.name}({names[source]}) over {_axes(over)}"
-        case Carry(over, updated, initial):
+        case Fold(over, _, folder):
+            operands = ", ".join(names[each] for each in value.operands)
+            return f"{folder.name}({operands}) over {_axes(over)}"
+        case Carry(over, updated, initial, within, test):
+            needs = [f"{_index(each, names)} >= 0" for each in within]
+            needs += [names[test]] if test else []
             steps = (f"{first!r} -> {names[x]}" for first, x in zip(initial, updated, strict=True))
-            return f"carry({', '.join(steps)}) over {_axes(over)}"
+            where = f" where {', '.join(needs)}" if needs else ""
+            return f"carry({', '.join(steps)}) over {_axes(over)}{where}"
         case Component(source, number):
             return f"{names[source]}.{number}"
         case Previous(piece, number):

@@ -11,6 +11,7 @@ from lowering.ir.values import (
     Dot,
     Gather,
     Piece,
+    Previous,
     Scan,
     Scatter,
     Stage,
@@ -81,6 +82,6 @@ class Rewriter:
             value = replace(value, groups=self.axes((value.groups,))[0])
         if isinstance(value, Stage | Scan | Gather | Piece | Scatter):
             return replace(value, over=self.axes(value.over))
-        if isinstance(value, Broadcast):
+        if isinstance(value, Broadcast | Previous):
             return replace(value, along=self.axes(value.along))
         return value

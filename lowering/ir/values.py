@@ -326,26 +326,47 @@ class Dot(Stage):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fold(Stage):
-    """A tuple of floats, by the formulas of `folder`. Targets get it lowered by `lower_folds`."""
+    """A tuple of floats, by the formulas of `folder`. Targets get it lowered by `lower_folds`.
+
+    The numbers of its state that read `others` have the axes of those too.
+    """
 
     value: Value
     folder: Folder
+    others: tuple[Value, ...] = ()
+
+    def axes_of(self, number: int) -> Axes:
+        read = (self.value, *self.folder.read_by(number, self.others))
+        return without(ordered(axis for each in read for axis in each.axes), self.over)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Component(Result):
     """One number of the last state of a `Fold` or a `Carry`."""
 
-    source: Stage
+    source: Fold | Carry
     number: int
+
+    @cached_property
+    def axes(self) -> Axes:
+        return self.source.axes_of(self.number)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Carry(Stage):
-    """An online fold: its state starts as `initial`, and becomes `updated` at each tile."""
+    """An online fold: its state starts as `initial`, and becomes `updated` at each tile.
+
+    Every number has the axes of the first, and may have more. A tile changes nothing, and may be
+    skipped, if an index of `within` is negative all over it, or if `test` is 0 for it.
+    """
 
     updated: tuple[Value, ...]
     initial: tuple[Number, ...]
+    within: tuple[Index, ...] = ()
+    test: Stage | None = None  # of a piece along all of its axes, the rows among them
+
+    def axes_of(self, number: int) -> Axes:
+        return self.updated[number].axes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -363,10 +384,11 @@ class Previous(Value):
 
     piece: Piece
     number: int
+    along: Axes = ()  # those of its axes that the piece lacks
 
     @cached_property
     def axes(self) -> Axes:
-        return without(self.piece.axes, self.piece.over)
+        return ordered((*without(self.piece.axes, self.piece.over), *self.along))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from lowering.ir.dtypes import arithmetic_type
+from lowering.ir.index import without
 from lowering.ir.kernel import Kernel
 from lowering.ir.ops import OPS
 from lowering.ir.printer import format_kernel, value_names
@@ -69,7 +70,8 @@ def _type_faults(value: Value) -> Iterator[str]:
 
 
 def _structure_faults(value: Value, kernel: Kernel) -> Iterator[str]:
-    if isinstance(value, Stage | Scan | Gather | Scatter) and set(value.over) & set(kernel.rows):
+    over = value.over if isinstance(value, Stage | Scan | Gather | Scatter) else ()
+    if set(over) & set(kernel.rows) and value not in kernel.tile_tests:
         yield "it runs over a row axis"
     match value:
         case Iota(index) if index.lookups:
@@ -100,8 +102,8 @@ def _broadcast_faults(value: Value) -> Iterator[str]:
             yield "the operands differ in their axes"
         case Store(_, _, stored) if stored.axes != value.axes:
             yield "the value lacks an axis of the index"
-        case Carry(_, updated) if any(each.axes != value.axes for each in updated):
-            yield "a number of the state lacks an axis of the others"
+        case Carry(_, updated) if any(without(updated[0].axes, each.axes) for each in updated):
+            yield "a number of the state lacks an axis of the first"
         case Carry():
             pass
         case Cutoff(over, source, budget, weight):

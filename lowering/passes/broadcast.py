@@ -39,8 +39,10 @@ def insert_broadcasts(kernel: Kernel) -> Kernel:
         match value:
             case Broadcast(narrow):
                 return narrow
-            case Map() | Carry():
+            case Map():
                 return value.map_parts(lambda operand: widen(operand, value.axes))
+            case Carry(_, updated):
+                return replace(value, updated=tuple(widen(x, updated[0].axes) for x in updated))
             case Cutoff(over, source, budget, weight):
                 axes = value.axes + over
                 operands = widen(source, axes), widen(budget, value.axes)

@@ -31,6 +31,8 @@ class FusionLimits:
     enough_rows: int  # the fewest rows that keep the device busy
     small_work: int  # up to this many elements, one launch fewer beats keeping the device busy
     longest_row: int = 1 << 14  # that several passes find at hand
+    chains_products: bool = False  # whether a fold may weigh values, and so hold a second product
+    tests_tiles: bool = False  # whether a loop can skip a tile because of what its data says
 
 
 def with_folds_lowered(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> Kernel:
@@ -43,13 +45,13 @@ def with_folds_lowered(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> Ke
             return False
         return sizes.hint(volume(fold.over)) > (limits.on_chip if products else limits.longest_row)
 
-    return lower_folds(kernel, is_online)
+    return lower_folds(kernel, is_online, limits.tests_tiles)
 
 
 def check_structure(kernel: Kernel) -> None:
     """Refuse what no target can tile yet."""
     if len(kernel.dots) > 1:
-        raise Refusal("a kernel holds one product")
+        raise Refusal("products share a kernel only through a softmax")
     for dot in kernel.dots:
         if stages_used(dot.operands):
             raise Refusal("the operands of a product must be ready before it starts")
@@ -82,6 +84,9 @@ def _races(load: Value, scatter: Scatter, kernel: Kernel) -> bool:
 
 def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     """Refuse a fusion that would cost more than the memory traffic that it saves."""
+    weighing = [stage for stage in kernel.stages if isinstance(stage, Fold) and stage.others]
+    for fold in weighing:
+        _check_weighing(fold, kernel, limits)
     kernel = with_folds_lowered(kernel, limits, sizes)
     placement = Placement(kernel)
     reducers = placement.resident
@@ -92,7 +97,7 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
         if kernel.stores[1:] and any(without(store.axes, free) for store in kernel.stores):
             raise Refusal("the results have different shapes")
         return
-    for dot in kernel.dots:
+    for dot in (each for each in kernel.dots if not placement.pieces(each)):
         if not any(dot in stages_used(stage.operands) for stage in kernel.stages):
             raise Refusal("a product shares its kernel only with reductions of it")
         if any(set(dot.axes) <= set(store.axes) for store in kernel.stores):
@@ -102,7 +107,7 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     per_row = [_results_per_row(stage, kernel) for stage in reducers]
     if not all(sizes.at_most(count, limits.on_chip) for count in per_row):
         raise Refusal("the result of a stage would not fit on chip")
-    if sizes.hint(volume(kernel.rows)) >= limits.enough_rows:
+    if weighing or sizes.hint(volume(kernel.rows)) >= limits.enough_rows:
         return
     # Too few rows. A lone long reduction can be split; these cannot.
     serial = [(*s.axes, *s.over) for s, n in zip(reducers, per_row, strict=True) if n != 1]
@@ -119,6 +124,21 @@ def _check_scan(scan: Scan, kernel: Kernel, limits: FusionLimits, sizes: Sizes) 
     work = max(sizes.hint(volume(axes)) for axes in readers)
     if work > max(limits.small_work, 2 * sizes.hint(volume(scan.axes))):
         raise Refusal("a much larger tensor would have to follow the order of a scan")
+
+
+def _check_weighing(fold: Fold, kernel: Kernel, limits: FusionLimits) -> None:
+    if not limits.chains_products:
+        raise Refusal("the target holds one product in a kernel")
+    if stages_used(fold.others):
+        raise Refusal("the values that a softmax weighs must be ready before it starts")
+    if any(stage is not fold and stage not in stages_used([fold.value]) for stage in kernel.stages):
+        raise Refusal("a softmax that weighs values shares its kernel only with its scores")
+    if any(not isinstance(stage, Dot) for stage in stages_used([fold.value])):
+        raise Refusal("scores that are not a product are better off in a kernel of their own")
+    if any(set(fold.over) & set(store.axes) for store in kernel.stores):
+        raise Refusal("the weights are written to memory anyway")
+    if any(isinstance(value, Gather) for value in kernel.values):
+        raise Refusal("the weighted sums are read in another order than they are made")
 
 
 def _results_per_row(stage: Stage, kernel: Kernel) -> Size:

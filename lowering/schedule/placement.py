@@ -32,6 +32,12 @@ class Phase:
     members: tuple[Member, ...]
     feeds: tuple[Phase, ...]  # which make, tile by tile, the stages that the members read
 
+    @property
+    def lone_carry(self) -> Carry | None:
+        """If that is all there is to it, the pass may skip the tiles that mean nothing to it."""
+        first, *others = self.members
+        return first if isinstance(first, Carry) and not others else None
+
     def upstream(self) -> Iterator[Phase]:
         """The feeds, and theirs."""
         for feed in self.feeds:
@@ -67,7 +73,7 @@ class Placement:
 
     def pieces(self, value: Value) -> frozenset[Axis]:
         """The axes along which the value stands for one tile of an online fold."""
-        return self._pieces[value]
+        return self._pieces.get(value, frozenset())
 
     def passed_over(self, phase: Phase) -> Axes:
         """The axes whose tiles a phase visits itself. Those of a feed's results are given to it."""
@@ -86,6 +92,7 @@ class Placement:
         # Of the resident stages that it waits for, and then of the tiled ones after those.
         depths: dict[Member, tuple[int, int]] = {}
         groups: dict[tuple[tuple[int, int], Axes, Hashable], list[Member]] = defaultdict(list)
+        tests = self.kernel.tile_tests
         for member in self.kernel.values:
             if not isinstance(member, Stage | Store):
                 continue
@@ -95,7 +102,7 @@ class Placement:
             kin: Hashable = None
             if isinstance(member, Stage) and member in self.tiled:
                 depths[member] = waits, steps + 1
-                kin = member.over if self.pieces(member) else member
+                kin = member.over if self.pieces(member) and member not in tests else member
             else:
                 depths[member] = waits + 1, 0
             groups[depths[member], _covered(member), kin].append(member)

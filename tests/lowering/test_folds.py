@@ -50,7 +50,7 @@ def online(monkeypatch):
     """Folds go online however short their rows are."""
     kernels, lower = [], legality.lower_folds
 
-    def lower_online(kernel, _):
+    def lower_online(kernel, *_):
         kernels.append(lower(kernel, lambda fold: True))
         return kernels[-1]
 

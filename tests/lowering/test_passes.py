@@ -124,7 +124,7 @@ kernel(r0=9, r1=5, g0=3, d0=4) rows[r0, r1]
 
 LIMITS = FusionLimits(on_chip=64, enough_rows=4, small_work=100)
 ILLEGAL = {
-    "holds one product": (lambda x: x @ x.T + (x + 1) @ x.T, (8, 9)),
+    "only through a softmax": (lambda x: x @ x.T + (x + 1) @ x.T, (8, 9)),
     "must be ready": (lambda x: x.softmax(1) @ x.T, (8, 9)),
     "different shapes": (lambda x: (-x, -x[0]), (8, 9)),
     "written to memory anyway": (lambda x: (y := x @ x.T, y.amax(1)), (8, 9)),

@@ -1,0 +1,172 @@
+"""Takes the sums that a softmax weighs into its fold, so that one pass over the scores does all.
+
+The sum of `exp(x - m) * v * r`, where `m` and `r` are the same all along the row, is that of
+`exp(x - shift) * v` times `exp(shift - m) * r`. So the sum need not wait for the peak or the total,
+however those are spelled.
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from lowering.ir import (
+    MAX,
+    SUM,
+    Axes,
+    Cast,
+    Component,
+    Const,
+    Dot,
+    Fold,
+    Kernel,
+    Map,
+    Reduce,
+    Stage,
+    Value,
+    stages_used,
+)
+from lowering.ir.folds import Softmax, Term, cast, shift_of
+from lowering.ir.rewrite import Rewriter
+from lowering.refusal import Refusal
+
+
+def weigh_in_one_pass(kernel: Kernel) -> Kernel:
+    """For a kernel in which a product's operand waits for a reduction over the product's depth."""
+    for dot in kernel.dots:
+        if any(set(stage.over) == set(dot.over) for stage in stages_used(dot.operands)):
+            return _Weighing(kernel, dot.over).rewritten()
+    return kernel
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What a stage makes of the scores: a peak or a sum of `exp`, after the offsets are taken."""
+
+    scores: Value
+    offsets: tuple[Value, ...]
+    gains: tuple[Value, ...] = ()  # further factors of each weight
+    values: Value | None = None  # that are weighed
+    outer: tuple[tuple[str, Value], ...] = ()  # operators that can as well be applied to the sum
+
+
+class _Weighing:
+    def __init__(self, kernel: Kernel, over: Axes) -> None:
+        self._kernel = kernel
+        self._over = over
+        stages = [stage for stage in kernel.stages if set(stage.over) == set(over)]
+        self._waiting: set[Value] = set(stages)  # for a whole pass
+        for value in kernel.values:
+            if not self._waiting.isdisjoint(value.operands):
+                self._waiting.add(value)
+        self._readings: dict[Value, _Reading] = {stage: self._read(stage) for stage in stages}
+        self._rewrite = Rewriter(change=self._change)
+        scores, *unlike = {reading.scores for reading in self._readings.values()}
+        if unlike or scores in self._waiting or not set(over) <= set(scores.axes):
+            raise Refusal("the reductions before a product are not one softmax")
+        self._sums = [stage for stage, reading in self._readings.items() if reading.values]
+        others = []
+        for reading in map(self._readings.__getitem__, self._sums):
+            assert reading.values
+            others += [_product(reading.gains, scores), reading.values]
+        self._fold = self._rewrite(Fold(over, scores, Softmax(len(self._sums)), tuple(others)))
+
+    def rewritten(self) -> Kernel:
+        return replace(self._kernel, stores=tuple(map(self._rewrite, self._kernel.stores)))
+
+    def _read(self, stage: Stage) -> _Reading:
+        match stage:
+            case Fold(_, x, Softmax(weighed=0)):
+                return self._shifted(x)
+            case Reduce(_, x, reducer) if reducer is MAX and x.dtype.is_floating_point:
+                return self._shifted(x)
+            case Reduce(_, x, reducer) if reducer is SUM:
+                weights = self._weights(x)
+                values = _product(weights.gains, weights.scores) if weights.gains else None
+                return replace(weights, gains=(), values=values)
+            case Dot(_, left, right, None) if (left in self._waiting) != (right in self._waiting):
+                weights, values = (left, right) if left in self._waiting else (right, left)
+                return replace(self._weights(weights), values=values)
+        raise Refusal("the operands of a product must be ready before it starts")
+
+    def _weights(self, value: Value) -> _Reading:
+        match _unrounded(value):
+            case Map("exp", (x,)) if x in self._waiting:
+                return self._shifted(x)
+            case Map("mul", (x, row)) | Map("div", (x, row)) as step if self._is_row(row):
+                return _then(self._weights(x), step.op, row)
+            case Map("mul", (row, x)) if self._is_row(row):
+                return _then(self._weights(x), "mul", row)
+            case Map("where", (row, Const(0), x)) if self._is_row(row):
+                return _then(self._weights(x), "unless", row)
+            case Map("where", (row, x, Const(0))) if self._is_row(row):
+                return _then(self._weights(x), "unless", Map("not", (row,)))
+            case Map("mul", factors) if not self._waiting.issuperset(factors):
+                gain, x = sorted(factors, key=self._waiting.__contains__)
+                weights = self._weights(x)
+                return replace(weights, gains=(*weights.gains, gain))
+        raise Refusal("the operands of a product must be ready before it starts")
+
+    def _shifted(self, value: Value) -> _Reading:
+        match _unrounded(value):
+            case Map("sub", (x, offset)) if offset in self._waiting and self._is_row(offset):
+                inner = self._shifted(x)
+                return replace(inner, offsets=(*inner.offsets, offset))
+        return _Reading(value, ())
+
+    def _is_row(self, value: Value) -> bool:
+        return set(self._over).isdisjoint(value.axes)
+
+    def _change(self, old: Value, new: Value) -> Value:
+        match old:
+            case Component(Fold() as stage, number) if stage in self._readings:
+                reading = self._readings[stage]
+                peak = self._peak(reading)
+                return self._shared(self._sum(1, reading, shift_of(peak)) if number else peak)
+            case Reduce(reducer=reducer) if old in self._readings and reducer is MAX:
+                return self._shared(self._peak(self._readings[old]))
+            case Reduce() | Dot() if old in self._readings:
+                number = 2 + self._sums.index(old) if old in self._sums else 1
+                return cast(self._shared(self._sum(number, self._readings[old])), old.dtype)
+        return new
+
+    def _peak(self, reading: _Reading) -> Term:
+        return reduce(Term.__sub__, map(self._term, reading.offsets), self._state(0))
+
+    def _sum(self, number: int, reading: _Reading, *more_offsets: Term) -> Term:
+        total, shift = self._state(number), shift_of(self._state(0))
+        offsets = [*map(self._term, reading.offsets), *more_offsets]
+        if [*map(self._shared, offsets)] != [self._shared(shift)]:
+            total = total * reduce(Term.__sub__, offsets, shift).apply("exp")
+        for op, row in reading.outer:
+            if op == "unless":
+                total = Term((self._rewrite(row),)).apply("where", 0, total)
+            else:
+                total = total.apply(op, self._term(row))
+        return total
+
+    def _state(self, number: int) -> Term:
+        return Term((Component(self._fold, number),))
+
+    def _term(self, old: Value) -> Term:
+        return Term((cast(self._rewrite(old), self._fold.dtype),))
+
+    def _shared(self, term: Term) -> Value:
+        """The node that stands for all which are built like the term's."""
+        return self._rewrite(term.values[0])
+
+
+def _unrounded(value: Value) -> Value:
+    """Weights are rounded only once, as they enter the product."""
+    while isinstance(value, Cast) and value.value.dtype.is_floating_point:
+        if not value.dtype.is_floating_point:
+            break
+        value = value.value
+    return value
+
+
+def _then(weights: _Reading, op: str, row: Value) -> _Reading:
+    return replace(weights, outer=(*weights.outer, (op, row)))
+
+
+def _product(factors: tuple[Value, ...], like: Value) -> Value:
+    widened = [cast(each, like.dtype) for each in factors] or [Const(1.0, like.dtype)]
+    return reduce(lambda first, second: Map("mul", (first, second)), widened)
