@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import check
+from tests.casekit import fresh
+from tests.harness import check, running_on
 
 ROWS, WIDTH = 300, 64
-WRITES = {f"aten.{op}_" for op in ("index_copy", "index_put", "index_add", "scatter", "copy")}
 
 
 def arguments():
@@ -43,9 +43,10 @@ def with_patterns_on_both_sides(cache, at, new):
     "fn", [append, through_a_flat_view, into_slices, with_patterns_on_both_sides]
 )
 def test_only_the_update_is_written(fn, target):
-    trace = check(fn, arguments(), arguments(), target=target, eager=WRITES)
-    written = (each for launch in trace.ran for each in launch.outputs)
-    assert trace.fallbacks and not [each for each in written if each.shape == (2, ROWS, WIDTH)]
+    trace = check(fn, arguments(), arguments(), target=target)
+    written = (each for launch in trace.ran for each in launch.allocated)
+    assert any(launch.written for launch in trace.ran)
+    assert not [each for each in written if each.shape == (2, ROWS, WIDTH)]
 
 
 def old_value_read_later(cache, at, new):
@@ -76,11 +77,23 @@ def test_a_write_that_would_show_stays_a_copy(fn):
 
 def test_dynamic_sizes():
     calls = [(torch.randn(2, rows, WIDTH), *arguments()[1:]) for rows in (200, 300)]
-    trace = check(append, *calls, target="cpu", dynamic=True, eager=WRITES)
-    assert trace.fallbacks == ["aten.index_copy_"]
+    trace = check(append, *calls, target="cpu", dynamic=True)
+    assert any(launch.written for launch in trace.ran)
 
 
-def test_an_index_out_of_range_raises():
+@pytest.mark.quick_on("cpu")
+def test_an_index_out_of_range_raises_and_spoils_nothing(target):
     cache, _, new = arguments()
-    with torch.no_grad(), pytest.raises(IndexError):
-        torch.compile(append, backend="accel")(cache, torch.tensor([0, ROWS]), new)
+    before = cache.clone()
+    with running_on(target) as options, torch.no_grad(), pytest.raises(IndexError):
+        torch.compile(append, backend="accel", options=options)(cache, torch.tensor([5, ROWS]), new)
+    before[:, 5] = cache[:, 5]
+    assert torch.equal(cache, before)
+
+
+def test_verifying_adds_nothing_twice():
+    got, want = (fresh(given := arguments()), fresh(given))
+    with torch.no_grad():
+        torch.compile(through_a_flat_view, backend="accel", options={"verify": True})(*got)
+    through_a_flat_view(*want)
+    torch.testing.assert_close(got[0], want[0])

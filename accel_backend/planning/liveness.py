@@ -56,8 +56,8 @@ class Demand:
             return not (condition and condition.constant)
         if node.target is aten._assert_tensor_metadata.default:  # tracing has checked it
             return False
-        if node in self._translation.lowered:  # which only the rules of pure operators allow
-            return False
+        if node in self._translation.lowered:
+            return mutates(node)
         return (
             node in self.assumed or node.op == "output" or must_run_in_order(node) or mutates(node)
         )

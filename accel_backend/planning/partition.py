@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import networkx as nx
@@ -14,7 +15,7 @@ from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Candidate, Trials, Verdict
 from accel_backend.planning.units import Units
 from accel_backend.torch_compat import must_run_in_order, mutates
-from lowering.ir import Dot, Origin, Tensor
+from lowering.ir import Dot, Origin, Patch, Tensor
 from lowering.refusal import Refusal
 from lowering.targets.base import Target
 
@@ -67,6 +68,7 @@ class Partition:
         ]
         for source, unit in edges:
             self._readers[source].append(unit)
+        edges = [(source, unit) for source, unit in edges if source is not unit.overwrites]
         edges.sort(key=lambda edge: -self._sizes.hint(edge[0].numel))  # the most traffic first
         products = [edge for edge in edges if isinstance(edge[0].stage, Dot)]
         others = [edge for edge in edges if not isinstance(edge[0].stage, Dot)]
@@ -116,9 +118,7 @@ class Partition:
         graph = nx.DiGraph()
         graph.add_nodes_from([*demand.eager, *self._group_of.values()])
 
-        def maker(node: Node) -> Step:
-            return self._group_of[demand.roots[node]] if node in demand.roots else node
-
+        maker = partial(self._maker, demand=demand)
         for node in demand.eager:
             graph.add_edges_from((maker(source), node) for source in demand.inputs_of(node))
         for unit, group in self._group_of.items():
@@ -128,9 +128,12 @@ class Partition:
         graph.add_edges_from(list(self._around_writes(graph, demand)))
         return Dependencies(graph, self._priority)
 
+    def _maker(self, node: Node, demand: Demand) -> Step:
+        return self._group_of[demand.roots[node]] if node in demand.roots else node
+
     def _around_writes(self, steps: Iterable[Step], demand: Demand) -> Iterator[tuple[Step, Step]]:
         """Nothing moves past an operator that writes in place."""
-        writers = list(filter(mutates, demand.eager))
+        writers = [self._maker(node, demand) for node in self._translation.epoch if mutates(node)]
         for step in steps:
             epoch = self._translation.epoch[self._priority(step)]
             if epoch > 0:
@@ -175,6 +178,9 @@ class Partition:
             raise Refusal("a kernel holds one product")
         if any(members & sources[product].keys() for product in group.products):
             raise Refusal("a product would compute its operand again for each tile")
+        for patch in (member for member in members if isinstance(member.body, Patch)):
+            if patch.overwrites in members or not members.isdisjoint(self._readers[patch]):
+                raise Refusal("a scatter works on a tensor in memory")
         if members & self._units.folded and not all(map(self._units.is_frozen, members)):
             raise Refusal("what follows from frozen weights alone is computed once")
         for costly in members & self._units.hoisted:

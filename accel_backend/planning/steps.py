@@ -64,7 +64,9 @@ class Steps:
     def launch(self, candidate: Candidate, trials: Trials) -> None:
         """Groups that compute alike share their programs, whose buffers are the first group's."""
         model = trials.model_for(candidate)
+        # A scatter has the buffer of its base, which comes later in the list.
         tensors = {m.buffer: own for m, own in zip(model.tensors, candidate.tensors, strict=True)}
+        results = {m.buffer: own for m, own in zip(model.outputs, candidate.outputs, strict=True)}
         device = self._translation.device_of(candidate.outputs[0].origin)
         runtime, sizes = self._runtimes[device], self._symbols.sizes
         partial: dict[Buffer, Variable] = {}
@@ -74,7 +76,7 @@ class Steps:
                 partial.get(b) or self._input(tensors[b], device, is_written=b in kernel.outputs)
                 for b in kernel.inputs
             )
-            partial |= {b: self._output(b, tensors.get(b)) for b in kernel.outputs}
+            partial |= {b: self._output(b, results.get(b)) for b in kernel.outputs}
             outputs = tuple(partial[buffer] for buffer in kernel.outputs)
             self.intermediate_bytes += sizes.value(program.schedule.scratch_bytes(sizes))
             self.steps.append(
@@ -109,7 +111,7 @@ class Steps:
         return LIBRARY if is_library_operator(node.target) else reason
 
     def _input(self, tensor: Tensor, device: torch.device, is_written: bool) -> Variable:
-        if is_written or tensor.buffer not in self._variables:
+        if (is_written and tensor.body is None) or tensor.buffer not in self._variables:
             holds = operation_of(self._translation.node_of[tensor.origin]).name
             if not (variable := self._made.get(holds)):  # else a launch wrote it, an epoch ago
                 variable = _variable(next(self._numbers), tensor.buffer, holds)
@@ -119,9 +121,11 @@ class Steps:
 
     def _output(self, buffer: Buffer, tensor: Tensor | None) -> Variable:
         node = self._nodes.get(tensor) if tensor else None
-        if node not in self._results:
-            size = self._symbols.sizes.value(product(buffer.shape))
-            self.intermediate_bytes += size * buffer.dtype.itemsize
+        size = self._symbols.sizes.value(product(buffer.shape)) * buffer.dtype.itemsize
+        if not (base := tensor and tensor.overwrites):
+            self.intermediate_bytes += size * (node not in self._results)
+        elif base.body is not None and node in self._results:
+            self.intermediate_bytes -= size  # it was counted when the base was written
         if node:
             name = operation_of(node).name
             variable = self._made[name] = _variable(name, buffer, name)

@@ -12,7 +12,7 @@ from accel_backend.planning.graph import TensorType, TracedSize, is_size
 from accel_backend.planning.plan import EMPTY
 from accel_backend.planning.symbols import Symbols
 from accel_backend.torch_compat import aten, changes_layout, is_view, mutates, operator_name
-from lowering.ir import Axis, Origin, Read, Tensor
+from lowering.ir import Axis, Origin, Patch, Read, Tensor
 from lowering.ir.dtypes import NAMES
 from lowering.patterns import PATTERNS, Match
 from lowering.refusal import Refusal
@@ -56,9 +56,6 @@ class Translation:
         self._in_memory: dict[Node, Tensor] = {}
         for node in graph.nodes:
             self.epoch[node] = self._now
-            if mutates(node):
-                self._now += 1
-                self._in_memory = {}
             if node.op == "call_function" and _examples(node):
                 try:
                     if node in withheld:
@@ -66,6 +63,9 @@ class Translation:
                     self.lowered[node] = self._lower(node)
                 except Refusal as refusal:
                     self.refusals[node] = str(refusal)
+            if mutates(node):
+                self._now += 1
+                self._in_memory = {}
 
     def _needs_whole(self, node: Node, source: Node) -> bool:
         """Whether the node reads from memory a result of which only one end was made."""
@@ -105,7 +105,10 @@ class Translation:
         # A view's pieces are never stored, so no later step would notice an empty one.
         result, *_ = (self._layout(x, target) for x in examples[: None if is_view(node) else 1])
         b = Builder(self._origin(node), result, device, self.symbols.sizes, target)
+        self._offer_memory(node, b)
         results = self._apply(node, b, target)
+        if b.destination:
+            return results.tensor
         if isinstance(results, Operand):
             return self._as_eager_gives(results, examples[0], b, target)
         if any(user.users and results[user.args[1]] is None for user in node.users):
@@ -114,6 +117,19 @@ class Translation:
             x and self._as_eager_gives(x, example, b, target)
             for x, example in zip(results, examples, strict=True)
         )
+
+    def _offer_memory(self, node: Node, b: Builder) -> None:
+        """Tells the rule whether it must, or may, overwrite its first argument."""
+        first = next(iter(node.all_input_nodes), None)
+        if first and mutates(node):
+            if _owner(first).op != "placeholder":
+                raise Refusal(IN_PLACE)
+            b.destination = self._from_memory(first, b.target)
+        elif first in self.lowered and len(first.users) == 1 and self.epoch[first] == self._now:
+            tensor, uses = self.lowered[first], []
+            map_arg((node.args, node.kwargs), uses.append)
+            if isinstance(getattr(tensor, "body", None), Patch) and uses.count(first) == 1:
+                b.spare = tensor
 
     def _apply(self, node: Node, b: Builder, target: Target) -> Any:
         def lowered(argument: Any) -> Any:
@@ -124,6 +140,8 @@ class Translation:
             return lowered(map_arg(argument, self._of_this_epoch))
 
         args, kwargs = lowered(self._without_empty_pieces(node)), lowered(node.kwargs)
+        if b.destination:
+            args = Operand(b, b.destination), *args[1:]
         match = Match(node, lowered_nearby, lambda *cut: self.cuts.update({node: cut}))
         reason = "only other forms of it have a rule"
         for pattern in PATTERNS.get(node.target, ()) if self._uses_patterns else ():
@@ -162,7 +180,9 @@ class Translation:
                 raise Refusal(NOT_DENSE)
             self.refusals[node] = NOT_DENSE
             return x.tensor
-        if x.tensor.origin is not b.origin or x.tensor.strides is not None:
+        if x.tensor.origin is b.origin and x.tensor.strides == layout.strides and _is_patch(x):
+            return x.tensor
+        if x.tensor.origin is not b.origin or x.tensor.strides is not None or _is_patch(x):
             x = b.expand(x, x.shape)  # a result is new memory, even if it equals an argument
         x.tensor.strides = layout.strides
         return x.tensor
@@ -176,18 +196,22 @@ class Translation:
             raise Refusal(f"an argument of type {kind} is only known at run time")
         if node in self.lowered and self.epoch[node] == self._now:
             return Operand(b, self.lowered[node])
+        return Operand(b, self._from_memory(node, target))
+
+    def _from_memory(self, node: Node, target: Target) -> Tensor:
         if node not in self._in_memory:
-            layout = self._layout(example, target)
-            axes = tuple(map(Axis, layout.shape))
-            tensor = Tensor(axes, layout.dtype, None, self._origin(node), layout.strides)
+            layout = self._layout(node.meta["val"], target)
+            axes, origin = tuple(map(Axis, layout.shape)), self._origin(node)
+            tensor = Tensor(axes, layout.dtype, None, origin, layout.strides, _owner(node))
             self._in_memory[node] = tensor
         tensor = self._in_memory[node]
         target.check(Read(tensor, (), ()))
-        return Operand(b, tensor)
+        return tensor
 
     def _origin(self, node: Node) -> Origin:
         operation = node.meta["operation"]
-        origin = Origin(operation.op, operation.location, operation.code, is_view(node))
+        is_frozen = node.meta.get("is_frozen", False)
+        origin = Origin(operation.op, operation.location, operation.code, is_view(node), is_frozen)
         self.node_of[origin] = node
         return origin
 
@@ -215,6 +239,17 @@ class Translation:
 NO_RULE = "it has no rule"
 IN_PLACE = "it writes in place, which only eager does"
 NOT_DENSE = "its result does not fill a block of memory"
+
+
+def _is_patch(x: Operand) -> bool:
+    return isinstance(x.tensor.body, Patch)
+
+
+def _owner(node: Node) -> Node:
+    """The node whose memory this one shows."""
+    while (is_view(node) or mutates(node)) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _examples(node: Node) -> list[TensorType]:

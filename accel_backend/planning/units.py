@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 import networkx as nx
 
 from accel_backend.planning.frozen import is_worth_keeping
-from lowering.ir import OPS, Dot, Map, Read, Tensor
+from lowering.ir import OPS, Dot, Map, Patch, Read, Tensor
 from lowering.sizes import Sizes
 
 MOST_INLINED = 48  # operators that one unit takes in
@@ -31,7 +31,8 @@ class Units:
         self._sizes = sizes
         self._roots = dict.fromkeys(roots)
         self.order = _dependencies_first(self._roots)
-        self.members: set[Tensor] = {*self._roots, *forced}
+        overwritten = (tensor.overwrites for tensor in self.order)
+        self.members = {*self._roots, *forced, *(t for t in overwritten if t and t.body)}
         self.hoisted: set[Tensor] = set()  # costly, and read many times over by a larger tensor
         self.folded: set[Tensor] = set()  # computed once, and read at every call
         self.sources: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # units and inputs read
@@ -64,6 +65,7 @@ class Units:
                     self.folded.add(tensor)
                 if (
                     tensor.stage
+                    or isinstance(tensor.body, Patch)
                     or tensor in self.folded
                     or tensor in self.hoisted
                     or (
@@ -90,7 +92,7 @@ class Units:
         reduced = {r.tensor for t in self.order if t.stage and not _is_product(t) for r in t.reads}
         recipes: dict[Tensor, set[Tensor]] = {}  # what is loaded or computed at the full size
         for tensor in self.order:
-            if tensor.body is None or tensor.stage or _is_costly(tensor):
+            if _is_in_memory(tensor) or tensor.stage or _is_costly(tensor):
                 continue
             recipe = {tensor} if _computes(tensor) else set()
             for source in (read.tensor for read in tensor.reads):
@@ -98,7 +100,7 @@ class Units:
                     recipe |= recipes.get(source, {source})
             loaded = [t for t in recipe if t is not tensor and t not in recipes]
             most = 1 + MOST_REPEATED if loaded else MOST_REPEATED_UNLOADED
-            is_at_hand = all(t.body is None or t in reduced for t in loaded)
+            is_at_hand = all(_is_in_memory(t) or t in reduced for t in loaded)
             if len(recipe) <= most and len(loaded) <= 1 and is_at_hand:
                 recipes[tensor] = recipe
         return set(recipes)
@@ -126,7 +128,7 @@ class Units:
         while pending:
             tensor = pending.pop()
             is_small = self._is_small(tensor, operand)
-            if tensor in seen or tensor.body is None or tensor in self._roots or is_small:
+            if tensor in seen or _is_in_memory(tensor) or tensor in self._roots or is_small:
                 continue
             seen.add(tensor)
             if tensor.stage or _is_costly(tensor) or sum(map(_computes, seen)) > MOST_IN_PRODUCT:
@@ -144,6 +146,10 @@ def _dependencies_first(roots: Iterable[Tensor]) -> list[Tensor]:
             pending += [] if read.tensor in graph else [read.tensor]
             graph.add_edge(tensor, read.tensor)
     return list(nx.dfs_postorder_nodes(graph, "roots"))[:-1] if graph else []
+
+
+def _is_in_memory(tensor: Tensor) -> bool:
+    return tensor.body is None or isinstance(tensor.body, Patch)
 
 
 def _is_view(tensor: Tensor) -> bool:

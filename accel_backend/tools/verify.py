@@ -51,6 +51,7 @@ class Verifier:
 
         def verified(*arguments: Any) -> Sequence[torch.Tensor]:
             given = dict(zip(launch.inputs, arguments))
+            given |= {old: _copy_of(given[old]) for _, old in launch.written}
             self._call.kept |= {each: given[each] for each in self._needed_later & {*given}}
             results = launcher(*arguments)
             if reference:
@@ -77,6 +78,11 @@ class Verifier:
                 f"To reproduce this, run {script}"
             )
         log.debug("%s agrees with eager", launch.name)
+
+
+def _copy_of(x: torch.Tensor) -> torch.Tensor:
+    """For the reference to start from, since the launch is about to overwrite it."""
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
 def reproducer_of_build(plan: Plan, launch: Launch) -> Path:

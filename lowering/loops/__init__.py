@@ -15,6 +15,7 @@ from lowering.loops.nodes import (
     Multiply,
     Note,
     Pick,
+    Put,
     Recall,
     Resume,
     RunLoop,
@@ -38,7 +39,7 @@ from lowering.loops.visitor import Visitor
 
 __all__ = [
     "Address", "Advance", "Compute", "Count", "Fetch", "Finish", "Loop", "LoopKernel", "Mask",
-    "Move", "Multiply", "Note", "Pick", "Recall", "Resume", "RunLoop", "Section", "Seed", "Slots",
-    "Span", "Spread", "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var",
+    "Move", "Multiply", "Note", "Pick", "Put", "Recall", "Resume", "RunLoop", "Section", "Seed",
+    "Slots", "Span", "Spread", "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var",
     "Visitor", "Window", "Write", "build_loops", "statements",
 ]  # fmt: skip

@@ -14,6 +14,7 @@ from lowering.ir import (
     Previous,
     Reduce,
     Result,
+    Scatter,
     Stage,
     Store,
     TopK,
@@ -27,6 +28,7 @@ from lowering.loops.nodes import (
     Move,
     Multiply,
     Note,
+    Put,
     Recall,
     Resume,
     RunLoop,
@@ -143,7 +145,7 @@ class _Builder:
                 for place, value in sweep.writes:
                     self._write(values, place, value, sweep.in_place)
                 for store in (each for each in sweep.members if isinstance(each, Store)):
-                    self._write(values, Place(store.buffer, store.index), store.value)
+                    self._store(values, store)
                 for state in states:
                     self._update(state, values)
             for state in states:
@@ -164,6 +166,14 @@ class _Builder:
         levels = tuple(inner.levels(step.axis)[-1] for step in steps)
         with self.scopes.inside(partial(Section, sweep=sweep, steps=levels, key=key), True):
             yield
+
+    def _store(self, values: Values, store: Store) -> None:
+        place = Place(store.buffer, store.index)
+        if not isinstance(store, Scatter) or store.is_plain:
+            return self._write(values, place, store.value)
+        source, when = values[store.value], store.when and values[store.when]
+        window = replace(values.window(place), mask=values.mask(store.axes))
+        self.scopes.emit(Put(store, window, source, when))
 
     def _write(self, values: Values, place: Place, value: Value, in_place: bool = False) -> None:
         if in_place:

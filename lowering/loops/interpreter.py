@@ -23,7 +23,7 @@ from lowering.ir import (
     Stage,
     TopK,
 )
-from lowering.ir.interpreter import AxisTensors, flat_memory
+from lowering.ir.interpreter import AxisTensors, flat_memory, write_in_order
 from lowering.ir.values import result_number
 from lowering.loops.nodes import (
     Address,
@@ -37,6 +37,7 @@ from lowering.loops.nodes import (
     Move,
     Multiply,
     Pick,
+    Put,
     Recall,
     Resume,
     RunLoop,
@@ -149,6 +150,13 @@ class _Run(Visitor, AxisTensors):
     def write(self, write: Write) -> None:
         if not any(map(self.sizes.value, write.repeats)):
             self._store(write.window, self.vars[write.source])
+
+    def put(self, put: Put) -> None:
+        chosen = self._exists(put.window.mask) & (self.vars[put.when] if put.when else True)
+        parts = self._numbers(put.window.address), self.vars[put.source], chosen
+        offsets, new, chosen = torch.broadcast_tensors(*parts)
+        memory = self.memory[put.scatter.buffer]
+        write_in_order(memory, offsets[chosen], new[chosen], put.scatter.combine)
 
     def move(self, move: Move) -> None:
         self._store(move.destination, self._load(move.source))

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Axes, Axis, Kernel, Scan, Stage, Value
+from lowering.ir import Axes, Axis, Kernel, Scan, Scatter, Stage, Value
 from lowering.schedule import IndexSequence, Level, Place, Sweep
 from lowering.schedule.indexing import Access, ProductMapping, Sequences
 from lowering.sizes import Size
@@ -184,6 +184,16 @@ class Write(Statement):
     window: Window
     source: Var
     repeats: tuple[Size, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Put(Statement):
+    """A piece of a scatter that is not plain. The window's mask covers all the source's axes."""
+
+    scatter: Scatter
+    window: Window
+    source: Var
+    when: Var | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from lowering.loops.nodes import (
     Multiply,
     Note,
     Pick,
+    Put,
     Recall,
     Resume,
     RunLoop,
@@ -122,6 +123,11 @@ class _Printer(Visitor):
     def write(self, write: Write) -> None:
         once = "".join(f" if {each} == 0" for each in write.repeats)
         self._line(f"{self._operand(write.window)} = {self._operand(write.source)}{once}")
+
+    def put(self, put: Put) -> None:
+        when = f" if {self._operand(put.when)}" if put.when else ""
+        window, source = map(self._operand, (put.window, put.source))
+        self._line(f"{window} {put.scatter.combine or ''}= {source}{when}")
 
     def move(self, move: Move) -> None:
         self._line(f"{self._operand(move.destination)} = {self._operand(move.source)}")

@@ -17,6 +17,7 @@ from lowering.loops.nodes import (
     Move,
     Multiply,
     Pick,
+    Put,
     Recall,
     Resume,
     RunLoop,
@@ -138,7 +139,7 @@ def _order_faults(statement: Statement, scope: _Scope) -> Iterator[str]:
 
 def _written(statement: Statement) -> tuple[Window, ...]:
     match statement:
-        case Write(window) | Move(window) | Multiply(sums=Window() as window):
+        case Write(window) | Put(_, window) | Move(window) | Multiply(sums=Window() as window):
             return (window,)
     return statement.windows if isinstance(statement, Finish) else ()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lowering.ir import Index, InRange, Iota, Read, Tensor, TopK, walk
+from lowering.ir import Index, InRange, Iota, Patch, Read, Tensor, TopK, walk
 from lowering.refusal import Refusal
 from lowering.rules.builder import Builder, Position, replaced
 from lowering.rules.operand import Operand
@@ -104,6 +104,8 @@ def _varies(b: Builder, tensor: Tensor, dim: int) -> bool:
             continue
         seen.add(place)
         if tensor.body is None and tensor.buffer.strides[dim] != 0:
+            return True
+        if isinstance(tensor.body, Patch):
             return True
         for value in walk(filter(None, [tensor.body])):
             if isinstance(value, Iota) and axis in value.axes:

@@ -3,10 +3,12 @@
 A value that lacks the lanes' axis is in the first lane alone, until a broadcast spreads it.
 """
 
+from contextlib import nullcontext
+
 import torch
 
 from lowering.ir import OPS, Axis, Buffer, Cast, Const, InRange, Map, Piece
-from lowering.ir.dtypes import HALVES, NAMES, SMALL_INTEGERS
+from lowering.ir.dtypes import HALVES, NAMES, SMALL_INTEGERS, Number
 from lowering.loops import (
     Address,
     Compute,
@@ -14,6 +16,7 @@ from lowering.loops import (
     Fetch,
     LoopKernel,
     Mask,
+    Put,
     Span,
     Spread,
     Var,
@@ -85,11 +88,28 @@ class ExpressionPrinter(Visitor):
     def write(self, write: Write) -> None:
         self.store(write.window, self.get(write.source, lane_type(write.window.place.dtype)))
 
+    def put(self, put: Put) -> None:
+        window, combine, when = put.window, put.scatter.combine, put.when
+        dtype, address = window.place.dtype, window.address
+        name, new = element_name(dtype), self.get(put.source, lane_type(dtype))
+        count, offsets = self.lanes_in_use(window.mask), self._offsets(address)
+        is_shared = not (when and self.lane in unbroadcast(when.value).axes)
+        if not offsets and address.stride(self.lane) == 1 and is_shared:
+            old = f"load_{name}({self.pointer(window)}, {count})"
+            guard = self.code.indented(f"if ({self.get(when)}[0]) {{", "}") if when else None
+            with guard or nullcontext():
+                self.store(window, _applied(combine, [old, new], dtype) if combine else new)
+            return
+        offsets = offsets or f"convert(LANE_NUMBERS, vi64){_times(address.stride(self.lane))}"
+        chosen = f"first_lanes({count})" + (f" & {self.get(when)}" if when else "")
+        arguments = [name, combine or "set", self.pointer(window), offsets, new, f"bits({chosen})"]
+        self.code(f"scatter({', '.join(arguments)});")
+
     def compute(self, compute: Compute) -> None:
         result, operands = compute.result, compute.operands
         match result.value:
             case Const(number, dtype):
-                self._names[result] = f"splat_i32({-int(number)})" if dtype == torch.bool else ""
+                self._names[result] = splat(number, dtype) if dtype == torch.bool else ""
             case Piece():
                 self.assign(result, self.get(operands[0]))
             case Cast():
@@ -114,7 +134,7 @@ class ExpressionPrinter(Visitor):
         value, dtype = unbroadcast(var.value), dtype or lane_type(var.dtype)
         if not self._names[var]:
             assert isinstance(value, Const)
-            return f"splat_{NAMES[dtype]}({literal(value.number, dtype)})"
+            return splat(value.number, dtype)
         return _converted(self._names[var], self.held_as(value), dtype)
 
     def lanes_in_use(self, mask: Mask) -> str:
@@ -180,11 +200,9 @@ class ExpressionPrinter(Visitor):
             branches = ", ".join(self.get(arg, held) for arg in args[1:])
             return f"where_{NAMES[held]}({self.get(args[0])}, {branches})"
         texts = [self.get(arg, held) for arg in args]
-        if op not in _OPERATORS:
-            return f"{op}_{NAMES[held]}({', '.join(texts)})"
         if OPS[op].compares:
             return _compared(texts[0], _OPERATORS[op], texts[1], held)
-        return f" {_OPERATORS[op]} ".join(texts) if args[1:] else _OPERATORS[op] + texts[0]
+        return _applied(op, texts, held)
 
     def _cast(self, operand: Var, result: Var) -> str:
         source, held = self.held_as(operand.value), self.held_as(result.value)
@@ -200,6 +218,17 @@ class ExpressionPrinter(Visitor):
             result.dtype in HALVES and result in self._exact
         )
         return f"round_to_{NAMES[result.dtype]}({text})" if is_rounded else text
+
+
+def _applied(op: str, texts: list[str], dtype: torch.dtype) -> str:
+    if op not in _OPERATORS:
+        return f"{op}_{NAMES[dtype]}({', '.join(texts)})"
+    return f" {_OPERATORS[op]} ".join(texts) if texts[1:] else _OPERATORS[op] + texts[0]
+
+
+def splat(number: Number, dtype: torch.dtype) -> str:
+    held = lane_type(dtype)
+    return f"splat_{NAMES[held]}({-int(number) if dtype == torch.bool else literal(number, held)})"
 
 
 def _converted(text: str, source: torch.dtype, dtype: torch.dtype) -> str:

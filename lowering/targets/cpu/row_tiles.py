@@ -6,7 +6,7 @@ from lowering.ir import Axis, Carry, Kernel, Load, Stage, walk, without
 from lowering.schedule import Indexing
 from lowering.schedule.bundles import Bundle
 from lowering.schedule.places import memory_places, needed, unit_axis
-from lowering.sizes import product
+from lowering.sizes import ceil_div, product
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.product.thin import thin_sums
@@ -14,6 +14,7 @@ from lowering.targets.cpu.product.thin import thin_sums
 TASK_ELEMENTS = 4096  # so that a task's passes find its rows in the first-level cache
 PAGE = 1024  # elements of each row, when a task reduces down its columns
 SQUARE = 64  # the side of a task that reads one way and writes the other
+CACHE_LINE = 16  # elements
 LARGE_TABLE = 1 << 18  # elements
 
 
@@ -39,7 +40,16 @@ def row_tiles(
     for axis in free:
         room = TASK_ELEMENTS // (per_row * math.prod(tiles.values()))
         tiles[axis] = _even(axis, tiles[axis] * max(room, 1), costs)
+    if free and any(scatter.over for scatter in kernel.scatters):
+        tiles[free[0]] = _shared_out(free[0], tiles, costs, machine)
     return tiles
+
+
+def _shared_out(axis: Axis, tiles: dict[Axis, int], costs: Costs, machine: Machine) -> int:
+    """Writes that may meet are never split, so the threads have only the rows to share."""
+    others = math.prod(ceil_div(costs.estimate(a.size), tiles[a]) for a in tiles if a is not axis)
+    share = ceil_div(costs.estimate(axis.size), ceil_div(machine.threads, others))
+    return min(tiles[axis], _even(axis, max(share, CACHE_LINE), costs))
 
 
 def piece_tiles(folds: list[Carry], rows: dict[Axis, int], costs: Costs) -> dict[Axis, int]:

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from lowering.ir import Kernel, TopK, Value, volume
+from lowering.ir import Buffer, Kernel, TopK, Value, volume
+from lowering.ir.dtypes import Number
 from lowering.loops import build_loops
 from lowering.schedule import Schedule
-from lowering.sizes import Sizes
+from lowering.sizes import Sizes, product
 from lowering.targets.base import Target, provenance
 from lowering.targets.cpu.accumulators import Order
+from lowering.targets.cpu.expressions import splat
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.printer import Printer
 from lowering.targets.cpu.schedule import CpuSchedule, fusion_limits, schedule_kernel
@@ -46,7 +48,8 @@ class CpuTarget(Target):
         tasks = printer.locate_task(loops)
         printer.visit(loops.body)
         buffers = [
-            f"{'const ' * (buffer in kernel.inputs)}{element_name(buffer.dtype)} *restrict {label}"
+            "const " * (buffer not in kernel.outputs)
+            + f"{element_name(buffer.dtype)} *restrict {label}"
             for buffer, label in kernel.buffer_names.items()
         ]
         selections = (stage for stage in kernel.stages if isinstance(stage, TopK))
@@ -62,6 +65,8 @@ class CpuTarget(Target):
                 axes=", ".join(f"{axis.name} < {c_size(axis.size)}" for axis in kernel.axes),
                 parameters=[*buffers, *(f"i64 {symbol}" for symbol in kernel.symbols)],
                 arguments=[*kernel.buffer_names.values(), *map(str, kernel.symbols)],
+                has_scatters=bool(kernel.scatters),
+                fills=[_fill(kernel, *each) for each in kernel.fills.items()],
                 arrays=printer.arrays,
                 types=printer.types,
                 keys=printer.keys,
@@ -71,3 +76,8 @@ class CpuTarget(Target):
                 work=c_size(sum(schedule.work.values())),
             )
         )
+
+
+def _fill(kernel: Kernel, buffer: Buffer, number: Number) -> str:
+    where = element_name(buffer.dtype), kernel.buffer_names[buffer], c_size(product(buffer.shape))
+    return ", ".join((*where, splat(number, buffer.dtype)))
