@@ -11,6 +11,8 @@ from lowering.ir import (
     Axis,
     Carry,
     Dot,
+    Piece,
+    Previous,
     Reduce,
     Stage,
     TopK,
@@ -23,6 +25,7 @@ from lowering.schedule import Pass, Phase, Place, Placement, Tiling
 from lowering.schedule.bundles import Bundle, all_bundles, bundles_of, ending_with
 from lowering.schedule.places import needed
 from lowering.sizes import contiguous_strides
+from lowering.targets.cpu.carrying import arrange_carry
 from lowering.targets.cpu.costs import Method, is_costly
 from lowering.targets.cpu.product.arrangement import arrange_product
 from lowering.targets.cpu.product.plan import ProductPlan
@@ -46,6 +49,7 @@ class Arranger:
         self._task = task
         self._costs = task.costs
         self._waiting = {bundle.members: bundle.roots for bundle in all_bundles(placement)}
+        self._waiting |= {(dot,): [*dot.factors] for dot in plans if placement.pieces(dot)}
 
     def passes(self) -> list[Pass]:
         """The bundles that are fed tile by tile share a pass. Any other takes the task whole."""
@@ -68,7 +72,14 @@ class Arranger:
         # Copies of the phases, since another pass may make the same stages in places of its own.
         upstream = map(replace, dict.fromkeys(phase.upstream()))
         feeds = [self._whole(each, bundles_of(each), tile) for each in upstream]
-        sweeps = [sweep for each in bundles for sweep in self._sweeps(each, tile, self._task)]
+        sweeps = []
+        for bundle in bundles:
+            if isinstance(carry := bundle.members[0], Carry):
+                results = self._placement.kernel.results_of(carry)
+                starts, updates = arrange_carry(carry, results, tile, self._task)
+                copies, sweeps = (*copies, *starts), sweeps + updates
+            else:
+                sweeps += self._sweeps(bundle, tile, self._task)
         return Pass(_part(phase, bundles), tiles, tuple(sweeps), tuple(feeds), copies)
 
     def _whole(self, phase: Phase, bundles: list[Bundle], tile: Staging) -> Pass:
@@ -84,10 +95,7 @@ class Arranger:
         if tile is outer and (thin := thin_sums(bundle, tile.places, self._costs, tile.tile)):
             return [thin.sweep(bundle.stages, tile)]
         lane, method = self._costs.choose(bundle, tile.places, tile.tile, tile is not outer)
-        kept = {
-            value: tile.place("kept", tile.held_as(value), ending_with(bundle.axes, lane))
-            for value in (self._worth_keeping(bundle) if tile is self._task else ())
-        }
+        kept = self._kept(bundle, lane, tile) if tile is outer else {}
         results = {stage: _result_places(stage, lane, method, outer) for stage in bundle.stages}
         if bundle.topk and method is Method.ROW:
             *sweeps, last = _select_from_rows(bundle, bundle.topk, lane, kept, tile)
@@ -115,14 +123,37 @@ class Arranger:
                 return ending_with(bundle.axes, *bundle.over, lane)
         return ending_with(bundle.axes, *bundle.over)
 
-    def _worth_keeping(self, bundle: Bundle) -> list[Value]:
+    def _kept(self, bundle: Bundle, lane: Axis | None, tile: Staging) -> dict[Value, Place]:
+        """Within a piece, a value takes the place of the one that it is made from, if it can."""
+        layout, values = ending_with(bundle.axes, lane), self._worth_keeping(bundle, tile)
+        if len(values) == 1 and self._placement.pieces(values[0]):
+            later = walk(
+                chain(*self._waiting.values()),
+                lambda x: x in values or x in tile.places or isinstance(x, Stage | Previous),
+            )
+            for source in (x for x in needed(values, tile.places) if x not in later):
+                place = tile.places.get(source)
+                is_alike = place and place.padded is lane and place.index.axes == bundle.axes
+                is_own = source not in self._task.places and not (place and place.index.lookups)
+                if (
+                    place
+                    and lane
+                    and is_alike
+                    and is_own
+                    and place.dtype == tile.held_as(values[0])
+                ):
+                    return {values[0]: place}
+        return {value: tile.place("kept", tile.held_as(value), layout) for value in values}
+
+    def _worth_keeping(self, bundle: Bundle, tile: Staging) -> list[Value]:
         """The costly values of this bundle that a later one would otherwise compute again."""
-        places = self._task.places
-        if self._costs.volume(bundle.axes, self._task.tile) > MOST_KEPT:
+        places = tile.places
+        if self._costs.volume(bundle.axes, tile.tile) > MOST_KEPT:
             return []
         costly: set[Value] = set()
         for value in needed(bundle.roots, places):
             inherits = any(unbroadcast(operand) in costly for operand in value.operands)
+            inherits |= isinstance(value, Piece) and unbroadcast(value.value) not in places
             if value not in places and value.axes == bundle.axes and (inherits or is_costly(value)):
                 costly.add(value)
         reached = walk(
@@ -142,9 +173,8 @@ def _result_places(
         by_row = method in (Method.POOL, Method.ROW)
         layout = ending_with(stage.axes, stage.rank, None if by_row else lane)
         return tile.place("top", stage.dtype, layout), tile.place("positions", torch.int32, layout)
-    assert isinstance(stage, Reduce | Carry)
-    stems = [stage.reducer.name] if isinstance(stage, Reduce) else ["folded"] * len(stage.initial)
-    return tuple(tile.place(stem, stage.dtype, ending_with(stage.axes, lane)) for stem in stems)
+    assert isinstance(stage, Reduce)
+    return (tile.place(stage.reducer.name, stage.dtype, ending_with(stage.axes, lane)),)
 
 
 def _select_from_rows(

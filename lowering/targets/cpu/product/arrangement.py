@@ -32,17 +32,17 @@ def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) ->
     tiles: list[Constraint] = [Tiling(dot.over[0], plan.tile_depth)] if plan.tile_depth else []
     before: dict[Value, Sweep] = {}
     within: dict[Value, Sweep] = {}
-    reads: dict[Value, Place] = {}
+    reads = _made_on_chip(dot, plan, tile)
     if plan.keeps_panel:
         copy, reads[plan.panel] = _panel(dot, plan, tile.within(()))
         before[plan.panel] = cached(copy)
-    elif not _is_panel_ready(dot, plan, tile):
+    elif plan.panel not in reads and not _is_panel_ready(dot, plan, tile):
         copy, reads[plan.panel] = _panel(dot, plan, tile.within(tiles))
         (within if tiles else before)[plan.panel] = copy
     if dot.choice:
         before[dot.choice] = tile.keep("choices", dot.choice, (plan.columns,))
         tiles.append(Runs(plan.columns, tile.tile.extent(plan.columns), dot))
-    if not plan.reads_scalars_in_place(dot):
+    if plan.scalars not in reads and not plan.reads_scalars_in_place(dot):
         within[plan.scalars] = _scalars(dot, plan, tile.within(tiles))
     reads = {value: filled(copy) for value, copy in (before | within).items()} | reads
     sweep = tile.routine(
@@ -50,6 +50,18 @@ def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) ->
     )
     tile.places[dot] = sums
     return Pass(phase, tuple(tiles), (sweep,), copies=tuple(before.values()))
+
+
+def _made_on_chip(dot: Dot, plan: ProductPlan, tile: Staging) -> dict[Value, Place]:
+    """The factors that an earlier sweep has left just as the product reads them."""
+    places = {x: tile.places[x] for x in dot.factors if x in tile.places and plan.term.step == 1}
+    return {
+        factor: place
+        for factor, place in places.items()
+        if place.padded
+        and place.dtype == dot.dtype
+        and (factor is plan.scalars or place.padded is plan.columns)
+    }
 
 
 def _panel(dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:

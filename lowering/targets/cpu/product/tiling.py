@@ -19,6 +19,15 @@ ROWS, COLUMNS = 96, 256  # of a tile, whose sums then stay near the first-level 
 ROW_STEP = 48  # whole blocks of any height, and whole vectors if the sums are turned round
 
 
+def register_block(machine: Machine, vectors: int, rows: Axis) -> tuple[int, int]:
+    """The rows and the vectors of sums that registers hold, for a panel this many vectors wide."""
+    if machine.registers < 32:
+        return (6, 2) if vectors > 1 else (12, 1)
+    if vectors == 3 or (vectors > 3 and rows.size == 8):
+        return 8, 3
+    return (6, 4) if vectors > 3 else (12, vectors)
+
+
 @dataclass(frozen=True)
 class Tiler:
     kernel: Kernel
@@ -127,11 +136,7 @@ class Tiler:
             assert thin
             return thin.height, thin.width
         vectors = ceil_div(self.costs.volume([plan.columns]), lanes)
-        if self.machine.registers < 32:
-            return (6, 2) if vectors > 1 else (12, 1)
-        if vectors == 3 or (vectors > 3 and plan.rows.size == 8):
-            return 8, 3
-        return (6, 4) if vectors > 3 else (12, vectors)
+        return register_block(self.machine, vectors, plan.rows)
 
     def _strip(self, plan: ProductPlan) -> int:
         return plan.block[1] * self.costs.lanes
