@@ -45,6 +45,6 @@ def compile_graph(
     tracing = doing(f"tracing a graph of {len(module.graph.nodes):,} operations")
     with tracing, autograd_cache_under(key):
         function = through_aot_autograd(
-            module, example_inputs, forward, backward, all_decompositions(), frozen
+            module, example_inputs, forward, backward, all_decompositions(parsed), frozen
         )
     return SavedFunction.of(function, graphs) if to_save else function

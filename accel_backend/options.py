@@ -6,7 +6,7 @@ from typing import Any
 
 TARGETS = ("auto", "cpu", "triton", "nki")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-SWITCHES = ("strict", "verify", "frozen")
+SWITCHES = ("strict", "verify", "frozen", "fuse_random")
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Options:
     verify: bool = False
     mode: str = "default"
     frozen: bool = False
+    fuse_random: bool = False
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> "Options":

@@ -7,7 +7,10 @@ from typing import Any, TypeVar
 import torch
 
 from accel_backend.frontend.decompositions import decompositions
+from accel_backend.frontend.draws import EAGER_DRAWS
+from accel_backend.frontend.fused_draws import FUSED_DRAWS
 from accel_backend.frontend.mixed_norms import MIXED_NORMS
+from accel_backend.options import Options
 from accel_backend.torch_compat import functional_overloads, untraced
 from accel_backend.torch_compat.tracing import without_mutation
 
@@ -40,8 +43,9 @@ def user_rules() -> dict[Any, Callable[..., Any]]:
     return dict(_rules)
 
 
-def all_decompositions() -> dict[Any, Callable[..., Any]]:
-    return decompositions() | MIXED_NORMS | _rules
+def all_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
+    draws = FUSED_DRAWS if options.fuse_random else EAGER_DRAWS
+    return decompositions() | MIXED_NORMS | draws | _rules
 
 
 def _apply(rule: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -24,8 +24,9 @@ from accel_backend.planning.plan import (
 from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Candidate, Trials
 from accel_backend.runtime import Runtimes
-from accel_backend.torch_compat import is_library_operator, is_view
+from accel_backend.torch_compat import aten, is_library_operator, is_view
 from lowering.ir import Buffer, Origin, Tensor
+from lowering.rules.draws import accel
 from lowering.sizes import Size, as_python, product
 
 
@@ -105,6 +106,8 @@ class Steps:
         reason = self._translation.refusals.get(node, "")
         if not reason or is_view(node) or not hasattr(node.target, "namespace"):
             return ""
+        if node.target is aten.empty_strided.default or _is_key(node):
+            return ""
         counts = (self._symbols.value(x.numel()) for x in operation_of(node).tensors)
         if node.target.namespace == "aten" and all(count == 0 for count in counts):
             return ""
@@ -144,6 +147,12 @@ class Steps:
 
 def operation_of(node: Node) -> Operation:
     return node.meta["operation"]
+
+
+def _is_key(node: Node) -> bool:
+    """Whether it only seeds what kernels draw."""
+    users = node.users if node.target is aten.randint.low else ()
+    return bool(users) and all(x.target is accel.random_bits.default for x in users)
 
 
 def sources(origins: Sequence[Origin]) -> Iterator[Source]:

@@ -96,7 +96,7 @@ class Translation:
             self.epoch[node] = self.epoch[results]
             return self.lowered[results][number]
         if not rule_for(node.target) and node.target not in PATTERNS:
-            raise Refusal(IN_PLACE if mutates(node) else NO_RULE)
+            raise Refusal(IN_PLACE if mutates(node) else DRAW if _draws(node) else NO_RULE)
         examples = _examples(node)
         device = examples[0].device
         if any(x.device != device for arg in node.all_input_nodes for x in _examples(arg)):
@@ -237,6 +237,7 @@ class Translation:
 
 
 NO_RULE = "it has no rule"
+DRAW = "it draws eager's random numbers"
 IN_PLACE = "it writes in place, which only eager does"
 NOT_DENSE = "its result does not fill a block of memory"
 
@@ -250,6 +251,10 @@ def _owner(node: Node) -> Node:
     while (is_view(node) or mutates(node)) and node.all_input_nodes:
         node = node.all_input_nodes[0]
     return node
+
+
+def _draws(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _examples(node: Node) -> list[TensorType]:

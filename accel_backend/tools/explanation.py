@@ -84,7 +84,12 @@ class _Recorder:
         backward = partial(self._compile, is_backward=True)
         frozen = weights_of(module, example_inputs) if self._options.frozen else ()
         return through_aot_autograd(
-            module, example_inputs, self._compile, backward, all_decompositions(), frozen
+            module,
+            example_inputs,
+            self._compile,
+            backward,
+            all_decompositions(self._options),
+            frozen,
         )
 
     def plan_backward(self) -> list[Plan]:

@@ -42,6 +42,11 @@ def traced_range(size: torch.SymInt) -> tuple[int, float, float]:
     return int(min(max(64, least), most) if example is None else example), least, most
 
 
+def depends_on_data(size: int | torch.SymInt) -> bool:
+    """Whether tracing could not decide a condition on it."""
+    return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
 def size_as_python(size: sympy.Expr) -> str:
     """It may use the modules `math` and `torch`."""
     from torch.utils._sympy.printers import PythonPrinter

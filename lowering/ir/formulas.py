@@ -38,5 +38,11 @@ class Formula:
     def __or__(self: F, other: Any) -> F:
         return self.apply("or", other)
 
+    def __xor__(self: F, other: Any) -> F:
+        return self.apply("xor", other)
+
+    def __rshift__(self: F, other: Any) -> F:
+        return self.apply("shr", other)
+
     def __invert__(self: F) -> F:
         return self.apply("not")

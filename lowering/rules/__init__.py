@@ -8,6 +8,7 @@ from lowering.rules import (  # noqa: F401
     creation,
     diagonals,
     division,
+    draws,
     indexing,
     joins,
     losses,
