@@ -1,4 +1,4 @@
-"""Check, and then time, accel beside eager, Inductor, FAISS and the machine's roofline."""
+"""Check, and then time, accel beside eager, Inductor, other runtimes and the machine's roofline."""
 
 import argparse
 import gc
@@ -12,24 +12,30 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import end_to_end, kernels, roofline, startup, tables
+from benchmarks import end_to_end, inference, kernels, peers, roofline, startup, tables
 from benchmarks.contest import Entry, Record, Settings
 
 PARTS = {
     "workloads": kernels.workloads,
+    "serving": kernels.serving,
     "sweep": kernels.sweep,
     "scaling": kernels.scaling,
     "overhead": startup.overhead,
     "startup": startup.startup,
     "models": end_to_end.models,
+    "encoding": inference.encoding,
+    "decoding": inference.decoding,
     "generation": end_to_end.generation,
     "training": end_to_end.training,
 }
+_distributions = cache(metadata.packages_distributions)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,11 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--scale is above 0 and at most 1, and --rounds is at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    needs_models = {"models", "generation", "training"}
+    needs_models = {"models", "encoding", "decoding", "generation", "training"}
     if needs_models & dict(entries).keys() and not _has("transformers", "models are left out"):
         entries = [(part, entry) for part, entry in entries if part not in needs_models]
     args.out.mkdir(parents=True, exist_ok=True)
-    settings = Settings(args.device, args.scale, args.rounds, not args.no_inductor)
+    others = peers.installed() if args.device == "cpu" else ()
+    others = tuple(name for name in others if name not in args.without)
+    settings = Settings(args.device, args.scale, args.rounds, not args.no_inductor, others)
     with tempfile.TemporaryDirectory() as caches:  # empty, so that first calls really compile
         os.environ |= startup.caches_in(caches)
         results = run(entries, settings, args.out / "results.json")
@@ -72,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--rounds", type=int, default=Settings.rounds)
     parser.add_argument("--scale", type=float, default=1.0, help="below 1: a trial on small inputs")
     parser.add_argument("--no-inductor", action="store_true", help="spare its compile time")
+    parser.add_argument(
+        "--without", action="append", default=[], choices=peers.NEEDS, help="leave this peer out"
+    )
     return parser
 
 
@@ -135,7 +146,12 @@ def _setup(settings: Settings) -> dict[str, Any]:
     else:
         device = {"device": _processor(), "threads": torch.get_num_threads()}
     peak = round(roofline.peak_flops(settings.device) / 1e9)
-    return device | {"peak GFLOP/s": peak, "torch": torch.__version__, "scale": settings.scale}
+    versions = {name: _version(name) for name in ("torch", *settings.peers)}
+    return device | {"peak GFLOP/s": peak, **versions, "scale": settings.scale}
+
+
+def _version(module: str) -> str:
+    return metadata.version(_distributions()[module][0])
 
 
 def _processor() -> str:

@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 
+from accel_backend.runtime.cpu.runs import release_workspaces
 from accel_backend.tools.comparison import agreement
+from benchmarks.peers import NEEDS, Peer
 from benchmarks.timing import Call, interleaved, peak_bytes, seconds, waiter
 
 Record = dict[str, Any]
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 NEAR_TIES = 0.002  # the share of a result that ties and last-bit differences may reorder
+PEER_TOLERANCE = 2e-3
+PAUSE_SECONDS = 0.05  # in which the threads of one runtime stop spinning, before another's turn
 
 
 class WrongResult(Exception):
@@ -26,12 +30,17 @@ class Settings:
     scale: float = 1.0  # below 1, inputs shrink and models are tiny
     rounds: int = 7
     inductor: bool = True
+    peers: tuple[str, ...] = ()  # besides eager and Inductor
 
-    def compilers(self, strict: bool = True, inductor: bool = True) -> dict[str, Compiler]:
+    def compilers(
+        self, strict: bool = True, inductor: bool = True, frozen: bool = False
+    ) -> dict[str, Compiler]:
+        """`frozen` promises both compilers that weights will not change."""
         compilers: dict[str, Compiler] = {"eager": lambda fn: fn}
         if inductor and self.inductor:
-            compilers["inductor"] = torch.compile
-        compilers["accel"] = partial(torch.compile, backend="accel", options={"strict": strict})
+            compilers["inductor"] = _inductor_with_freezing if frozen else torch.compile
+        options = {"strict": strict, "frozen": frozen}
+        compilers["accel"] = partial(torch.compile, backend="accel", options=options)
         return compilers
 
     def calls(self, fn: Any, inputs: Sequence[torch.Tensor], **choices: bool) -> dict[str, Call]:
@@ -64,6 +73,7 @@ def contest(
     *,
     expected: Call | None = None,
     agree: Callable[[torch.Tensor, torch.Tensor], bool] = nearly_all_agree,
+    peers: Mapping[str, Peer] | None = None,
     yardsticks: Mapping[str, Call] | None = None,
     budget_seconds: float = 4.0,
 ) -> Record:
@@ -71,18 +81,80 @@ def contest(
     wait, results, first_call = waiter(settings.device), {}, {}
     for name, call in calls.items():
         first_call[name] = seconds(lambda n=name, c=call: results.update({n: c()}), wait)
-    wanted = tensors(expected() if expected else results["eager"])
+    wanted = list(tensors(expected() if expected else results["eager"]))
     for number, (got, want) in enumerate(zip(tensors(results["accel"]), wanted, strict=True)):
         if (got.shape, got.dtype) != (want.shape, want.dtype) or not agree(got, want):
             raise WrongResult(f"result {number} is not eager's")
+    admitted, left_out = _admitted(peers or {}, settings, wanted[0])
     results.clear()
-    everyone = {**calls, **(yardsticks or {})}
-    timings = interleaved(everyone, wait, rounds=settings.rounds, budget_seconds=budget_seconds)
+    wanted.clear()
+    timings = interleaved(
+        {**calls, **admitted, **(yardsticks or {})},
+        wait,
+        rounds=settings.rounds,
+        budget_seconds=budget_seconds,
+        pause_seconds=PAUSE_SECONDS if admitted else 0,
+    )
     medians = {name: timing.median for name, timing in timings.items()}
-    return {
+    return ratios({name: medians[name] for name in (*calls, *admitted)}) | {
         "seconds": medians,
-        "speedup": min(medians[name] for name in calls if name != "accel") / medians["accel"],
+        "left_out": left_out,
         "samples": {name: list(timing.samples) for name, timing in timings.items()},
         "first_call_seconds": first_call,
-        "peak_bytes": {name: peak_bytes(call, settings.device) for name, call in calls.items()},
+        "peak_bytes": {name: _peak_bytes(call, settings) for name, call in calls.items()},
     }
+
+
+def ratios(times: Mapping[str, float]) -> Record:
+    """accel's speed over that of the faster of eager and Inductor, and over the fastest of all."""
+    others = {name: each for name, each in times.items() if name != "accel"}
+    best = min(others, key=others.__getitem__)
+    return {
+        "speedup": min(others[name] for name in others if name not in NEEDS) / times["accel"],
+        "best_peer": best,
+        "over_best_peer": others[best] / times["accel"],
+    }
+
+
+def _admitted(
+    peers: Mapping[str, Peer], settings: Settings, first: torch.Tensor
+) -> tuple[dict[str, Call], dict[str, str]]:
+    """The peers that can do the job, and why each other one cannot.
+
+    Only the first result is compared: the others are positions, whose ties each breaks its own way.
+    """
+    admitted, left_out = {}, {}
+    for name in (each for each in peers if each in settings.peers):
+        try:
+            call = peers[name]()
+            if (results := call()) is not None:
+                got = torch.tensor(results[0]).to(first.dtype).reshape(first.shape)
+                close = torch.isclose(got, first, rtol=PEER_TOLERANCE, atol=PEER_TOLERANCE)
+                if (~close).sum() > NEAR_TIES * first.numel():
+                    raise WrongResult("its result is not eager's")
+            admitted[name] = call
+        except Exception as error:  # each has errors of its own for what it does not support
+            left_out[name] = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+    return admitted, left_out
+
+
+def _peak_bytes(call: Call, settings: Settings) -> int | None:
+    release_workspaces()  # or what accel keeps between calls would not count
+    return peak_bytes(call, settings.device)
+
+
+def _inductor_with_freezing(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo, too, has to see the setting, while it traces."""
+    from torch._inductor import config
+
+    compiled, was_called = torch.compile(fn), False
+
+    def call(*inputs: Any) -> Any:
+        nonlocal was_called
+        if was_called:
+            return compiled(*inputs)
+        was_called = True
+        with config.patch(freezing=True):
+            return compiled(*inputs)
+
+    return call

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.contest import Entry, Record, Settings, contest
+from benchmarks.peers import peers_for
 
 # Naming the models here spares the other parts the import of transformers.
 MODELS = ("gpt2_next_token", "semantic_search", "mixtral", "deepseek_v3", "dgcnn", "topk_sae")
@@ -41,7 +42,8 @@ def _build(name: str, settings: Settings) -> tuple[Any, list[torch.Tensor]]:
 
 def _forward(name: str, settings: Settings) -> Record:
     model, inputs = _build(name, settings)
-    record = contest(settings.calls(model, inputs, strict=False), settings)
+    calls = settings.calls(model, inputs, strict=False, frozen=True)
+    record = contest(calls, settings, peers=peers_for(name, model, inputs))
     return record if inputs[0].is_floating_point() else record | {"tokens": inputs[0].numel()}
 
 

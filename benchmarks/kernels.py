@@ -1,14 +1,17 @@
-"""The parts that time single functions: the workloads, the sweep and the scaling."""
+"""The parts that time single functions: both sets of workloads, the sweep and the scaling."""
 
-import importlib.util
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
+from unittest import mock
 
 import torch
 
+from accel_backend.runtime.eager import ordered_topk
 from benchmarks import roofline
 from benchmarks.contest import Entry, Record, Settings, contest
+from benchmarks.peers import peers_for
+from benchmarks.serving import SERVING
 from benchmarks.timing import Call
 from benchmarks.workloads import WORKLOADS, Built, Workload, size
 
@@ -31,8 +34,8 @@ def _workload(workload: Workload, settings: Settings) -> Record:
     calls = settings.calls(fn, inputs)
     moved, flops = roofline.least_work(calls["eager"], list(inputs))
     readers = roofline.readers(moved, settings.device)
-    searches = _faiss(workload.name, inputs) if settings.device == "cpu" else {}
-    record = contest(calls, settings, yardsticks=searches | readers)
+    peers = peers_for(workload.name, fn, inputs)
+    record = contest(calls, settings, peers=peers, yardsticks=readers)
     reading = min(min(record["samples"][name]) for name in readers)
     computing = flops / roofline.peak_flops(settings.device) if flops else 0.0
     return record | {
@@ -44,17 +47,22 @@ def _workload(workload: Workload, settings: Settings) -> Record:
     }
 
 
-def _faiss(name: str, inputs: Sequence[torch.Tensor]) -> dict[str, Call]:
-    """FAISS's exact search. It is spared the filter, which would slow it."""
-    if name not in ("filtered_search", "knn_graph") or not importlib.util.find_spec("faiss"):
-        return {}
-    import faiss
+def serving() -> Iterator[Entry]:
+    return (Entry(name, partial(_serving, each)) for name, each in SERVING.items())
 
-    faiss.omp_set_num_threads(torch.get_num_threads())
-    arrays = [tensor.numpy() for tensor in inputs]
-    if name == "knn_graph":
-        return {"faiss": lambda: [faiss.knn(cloud, cloud, 20) for cloud in arrays[0]]}
-    return {"faiss": lambda: faiss.knn(*arrays[:2], 10, metric=faiss.METRIC_INNER_PRODUCT)}
+
+def _serving(workload: Workload, settings: Settings) -> Record:
+    """With no roofline: masks and narrow integers leave the least work unclear."""
+    fn, inputs = workload.build(settings.scale)
+    calls, peers = settings.calls(fn, inputs), peers_for(workload.name, fn, inputs)
+    expected = partial(_with_ties_in_order, calls["eager"])
+    return contest(calls, settings, expected=expected, peers=peers) | {"group": workload.group}
+
+
+def _with_ties_in_order(call: Call) -> object:
+    """As accel's topk has them. Integer scores tie often."""
+    with mock.patch.object(torch.Tensor, "topk", ordered_topk):
+        return call()
 
 
 def sweep() -> Iterator[Entry]:

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from benchmarks.contest import Record
 from benchmarks.tables import LABELS, measured
 
-COLOURS = {"eager": "#8b93a1", "inductor": "#3468b7", "faiss": "#c2611a", "accel": "#2c8a4b"}
-MARKERS = {"eager": "s", "inductor": "^", "faiss": "D", "accel": "o"}
+COLOURS = dict(
+    zip(LABELS, ("#8b93a1", "#3468b7", "#8a4fb0", "#1a9bb0", "#b09a1a", "#c2611a", "#2c8a4b"))
+)
+MARKERS = dict(zip(LABELS, "s^vPXDo"))
 
 
 def save(results: Mapping[str, Any], folder: Path) -> None:
@@ -43,9 +45,10 @@ def _side_by_side(records: Mapping[str, Record]) -> Figure:
     axes.set_yticks(range(len(records)), list(records))
     axes.grid(color="#e6e8ec")
     speedups = axes.secondary_yaxis("right")
-    axes.set_title("speedup over the faster of eager and Inductor", loc="right", size=9)
-    speedups.set_yticks(range(len(records)), [f"{r['speedup']:.1f}x" for r in records.values()])
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    axes.set_title("speedup over the best peer", loc="right", size=9)
+    ratios = [f"{record['over_best_peer']:.1f}x" for record in records.values()]
+    speedups.set_yticks(range(len(records)), ratios)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -72,6 +75,8 @@ def _by_series(records: Mapping[str, Record]) -> Figure:
 
 _PLOTS = {
     "workloads": _side_by_side,
+    "serving": _side_by_side,
+    "encoding": _side_by_side,
     "models": _side_by_side,
     "sweep": _by_series,
     "scaling": _by_series,

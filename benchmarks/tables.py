@@ -3,22 +3,34 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from benchmarks.contest import Record
 
-LABELS = {"eager": "eager", "inductor": "Inductor", "faiss": "FAISS", "accel": "accel"}
+LABELS = {
+    "eager": "eager",
+    "inductor": "Inductor",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "numpy": "NumPy",
+    "faiss": "FAISS",
+    "accel": "accel",
+}
+_SUMMARISED = ("workloads", "serving", "models", "encoding")
 Row = dict[str, str]
 
 
 def markdown(results: Mapping[str, Any]) -> str:
     machine = ", ".join(f"{name} {value}" for name, value in results["setup"].items())
-    sections = [f"Measured with: {machine}."]
+    sections = [f"Measured with: {machine}.", *_summary(results["parts"])]
     for part, records in results["parts"].items():
         for title, row in _TABLES[part].items():
             rows = [{"name": name} | row(record) for name, record in measured(records).items()]
             sections += [f"## {title}", _table(rows)] if rows else []
-        sections += filter(None, [_means(part, measured(records))])
+        for name, record in measured(records).items():
+            reasons = record.get("left_out", {}).items()
+            sections += [f"{LABELS[peer]} is left out of `{name}`: {why}" for peer, why in reasons]
         failed = (f"`{name}`: {each['error']}" for name, each in records.items() if "error" in each)
         sections += [f"**Failed** in {part}, {line}" for line in failed]
     return "\n\n".join(sections) + "\n"
@@ -38,7 +50,7 @@ def _number(value: float) -> str:
 
 
 def _times(record: Record) -> Row:
-    speedup = {"speedup": f"{record['speedup']:.2f}x"}
+    speedup = {"over the best": f"{record['over_best_peer']:.2f}x"}
     return _by_contender(record["seconds"], "ms", 1e3) | speedup
 
 
@@ -74,6 +86,7 @@ _TABLES: dict[str, dict[str, Callable[[Record], Row]]] = {
         "Workloads": _against_roofline,
         "Workloads: peak memory and first call": _costs,
     },
+    "serving": {"Serving": _times, "Serving: peak memory and first call": _costs},
     "sweep": {"Sweep": lambda r: {"shape": str(r["shape"]), "k": str(r["k"] or "")} | _times(r)},
     "scaling": {"Scaling": lambda record: _times(record) | _memory(record)},
     "overhead": {
@@ -81,23 +94,48 @@ _TABLES: dict[str, dict[str, Callable[[Record], Row]]] = {
     },
     "startup": {"First call in a new process": _starts},
     "models": {"Models": _throughput, "Models: peak memory and first call": _costs},
+    "encoding": {"Encoding": _times, "Encoding: peak memory and first call": _costs},
+    "decoding": {"Decoding, for each token": _against_roofline},
     "generation": {"Generation": _throughput, "Generation: peak memory and first call": _costs},
     "training": {"Training step": _times, "Training: peak memory and first call": _costs},
 }
 
 
-def _means(part: str, records: Mapping[str, Record]) -> str:
-    if part not in ("workloads", "models") or not records:
-        return ""
-    groups = defaultdict(list)
-    for record in records.values():
-        groups[record.get("group", part)].append(record["speedup"])
-    means = (f"{name} {statistics.geometric_mean(each):.2f}x" for name, each in groups.items())
-    return f"Speedup over the faster of eager and Inductor, in geometric mean: {', '.join(means)}."
+def _summary(parts: Mapping[str, Mapping[str, Record]]) -> list[str]:
+    """The headline, and every entry that it might hide."""
+    groups: dict[str, dict[str, Record]] = defaultdict(dict)
+    for part in (each for each in _SUMMARISED if each in parts):
+        for name, record in measured(parts[part]).items():
+            groups[record.get("group", part)][name] = record
+    if not groups:
+        return []
+    rows = [{"group": group} | _means(records) for group, records in groups.items()]
+    losses = [
+        f"`{name}` {each['over_best_peer']:.2f}x {LABELS[each['best_peer']]}"
+        for records in groups.values()
+        for name, each in records.items()
+        if each["over_best_peer"] < 1
+    ]
+    verdict = f"accel loses on {', '.join(losses)}." if losses else "accel loses on none."
+    return ["## Speedups, in geometric mean", _table(rows), verdict]
+
+
+def _means(records: Mapping[str, Record]) -> Row:
+    over_best = [each["over_best_peer"] for each in records.values()]
+    over_torch = statistics.geometric_mean(each["speedup"] for each in records.values())
+    return {
+        "over the best peer": f"{statistics.geometric_mean(over_best):.2f}x",
+        "at worst": f"{min(over_best):.2f}x",
+        "over eager and Inductor": f"{over_torch:.2f}x",
+    }
 
 
 def _table(rows: Sequence[Row]) -> str:
-    columns = list(dict.fromkeys(c for row in sorted(rows, key=len, reverse=True) for c in row))
+    columns: list[str] = []
+    for row in rows:  # a column that earlier rows lack goes after its neighbour in this one
+        for before, column in pairwise([None, *row]):
+            if column not in columns:
+                columns.insert(columns.index(before) + 1 if before else 0, column)
 
     def lines() -> Iterator[Sequence[str]]:
         yield columns

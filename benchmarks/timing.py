@@ -53,6 +53,7 @@ def interleaved(
     rounds: int = 7,
     sample_seconds: float = 0.01,
     budget_seconds: float = math.inf,
+    pause_seconds: float = 0,
 ) -> dict[str, Timing]:
     """Time the contenders in turn, round after round, so that noise hits them alike.
 
@@ -70,6 +71,7 @@ def interleaved(
             if number >= FEWEST_ROUNDS and time.perf_counter() > deadline:
                 break
             for name, call in contenders.items():
+                time.sleep(pause_seconds)
                 if once[name] < 10 * sample_seconds:
                     once[name] = min(once[name], seconds(call, wait))
                 samples[name].append(seconds(call, wait, math.ceil(sample_seconds / once[name])))

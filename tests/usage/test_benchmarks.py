@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import end_to_end, models, tables, timing
+from benchmarks import end_to_end, models, peers, tables, timing
 from benchmarks.__main__ import PARTS, choose, main
 from benchmarks.contest import Entry, Settings, contest
 
@@ -29,7 +29,8 @@ def results_of(folder, *arguments):
 
 def test_a_trial_writes_json_a_table_and_plots(tmp_path):
     names = ["workloads/filtered_search", "top_8_of_128/equal", "amax/500000", "tiny_topk"]
-    status, parts = results_of(tmp_path, "--no-inductor", *names)
+    spared = ["--no-inductor", "--without", "onnxruntime", "--without", "openvino"]
+    status, parts = results_of(tmp_path, *spared, *names)
     assert status == 0
     search = parts["workloads"]["filtered_search"]
     assert {"eager", "accel", "faiss"} <= search["seconds"].keys()
@@ -42,6 +43,7 @@ def test_a_trial_writes_json_a_table_and_plots(tmp_path):
 @pytest.mark.slow
 def test_a_trial_of_every_part_beside_inductor(tmp_path):
     names = ["sampling", "dtype", "amax", "overhead", "topk_sae", "generation"]
+    names += ["cache_append", "minilm/1x16", "smollm2/int8"]
     status, parts = results_of(tmp_path, *names)
     assert status == 0
     assert parts.keys() == PARTS.keys()
@@ -56,14 +58,28 @@ def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
     assert "**Failed** in sweep, `wrong`" in (tmp_path / "results.md").read_text()
 
 
-def test_the_speedup_is_over_the_faster_peer_and_no_yardstick():
-    times = {"eager": 8.0, "inductor": 6.0, "accel": 2.0, "faiss": 1.0}
+def test_the_headline_is_over_the_best_peer_that_is_right_and_names_a_loss():
+    times = {"eager": 8.0, "inductor": 6.0, "accel": 2.0, "faiss": 1.0, "reading": 0.5}
     calls = dict.fromkeys(("eager", "inductor", "accel"), lambda: torch.ones(1))
+    others = {"faiss": lambda: lambda: [[1.0]], "numpy": lambda: lambda: [[2.0]], "openvino": None}
     timings = {name: timing.Timing((each,)) for name, each in times.items()}
     with mock.patch("benchmarks.contest.interleaved", return_value=timings):
-        record = contest(calls, Settings(), yardsticks={"faiss": calls["eager"]})
-    assert record["speedup"] == 3
-    assert "3.00x" in tables.markdown({"setup": {}, "parts": {"models": {"model": record}}})
+        record = contest(calls, Settings(peers=("faiss", "numpy")), peers=others)
+    assert (record["speedup"], record["over_best_peer"]) == (3, 0.5)
+    report = tables.markdown({"setup": {}, "parts": {"models": {"model": record}}})
+    assert "| models | 0.50x | 0.50x | 3.00x |" in report
+    assert "accel loses on `model` 0.50x FAISS" in report
+    assert "NumPy is left out of `model`: WrongResult" in report
+
+
+@pytest.mark.slow
+def test_every_peer_that_is_installed_does_its_jobs(tmp_path):
+    names = ["sampling", "top_p", "sort_rows", "knn_graph", "int8_search", "hamming_search"]
+    status, parts = results_of(tmp_path, "--no-inductor", "minilm/1x16", *names)
+    records = [record for part in parts.values() for record in part.values()]
+    assert status == 0
+    assert {name for each in records for name in each["seconds"]} >= set(peers.installed())
+    assert not any({"numpy", "faiss"} & each["left_out"].keys() for each in records)
 
 
 def test_contenders_take_turns():

@@ -1,5 +1,6 @@
 """Calls a run of kernels at once, through `run_launches` in `accel/run.h`."""
 
+import contextlib
 import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -20,11 +21,24 @@ OUT_OF_RANGE = 1
 
 
 class Workspace(ctypes.Structure):
-    _fields_ = (("blocks", ctypes.c_int64 * 4), ("failed", ctypes.c_int64))
+    _fields_ = (
+        *(("scratch", ctypes.c_void_p), ("scratch_bytes", ctypes.c_int64)),
+        *(("buffers", ctypes.c_void_p), ("buffer_bytes", ctypes.c_int64)),
+        ("failed", ctypes.c_int64),
+    )
 
 
 # All plans share them, and there are as many as there have been calls at one time.
 _idle: list[Workspace] = []
+
+
+def release_workspaces() -> None:
+    """Frees the memory that is kept between calls."""
+    free = ctypes.CDLL(None).free
+    with contextlib.suppress(IndexError):
+        while workspace := _idle.pop():
+            free(ctypes.c_void_p(workspace.scratch))
+            free(ctypes.c_void_p(workspace.buffers))
 
 
 @dataclass(frozen=True, eq=False)
