@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from lowering.ir import Kernel, Tensor
+from lowering.passes.bit_counts import find_bit_counts
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.passes.inline import inline
 from lowering.passes.products import settle_products
@@ -17,8 +18,10 @@ def build_kernel(
     is_loaded: Callable[[Tensor], bool],
     sizes: Sizes,
     may_group: bool = False,
+    adapt: Callable[[Kernel, Sizes], Kernel] = lambda kernel, _: kernel,
 ) -> Kernel:
     kernel = weigh_in_one_pass(inline(outputs, is_loaded, sizes))
     kernel = settle_products(kernel, sizes, may_group)
+    kernel = adapt(find_bit_counts(kernel), sizes)
     check_structure(kernel)
     return insert_broadcasts(name_axes(coalesce(kernel), sizes))

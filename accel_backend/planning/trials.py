@@ -43,7 +43,8 @@ class Candidate:
 
     @cached_property
     def kernel(self) -> Kernel:
-        return build_kernel(self.outputs, self.is_loaded, self.sizes, self.target.grouped_products)
+        may_group, adapt = self.target.grouped_products, self.target.adapt
+        return build_kernel(self.outputs, self.is_loaded, self.sizes, may_group, adapt)
 
     @cached_property
     def schedules(self) -> list[Schedule]:

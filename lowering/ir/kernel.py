@@ -86,7 +86,7 @@ class Kernel:
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
-        loaded = (value.buffer for value in self.values if isinstance(value, Load))
+        loaded = (x.buffer.base or x.buffer for x in self.values if isinstance(x, Load))
         changed = (each.buffer for each in self.scatters if each.start is None)
         return tuple(dict.fromkeys((*loaded, *changed)))
 

@@ -72,7 +72,7 @@ def _operation(value: Value, kernel: Kernel, names: Mapping[Value, str]) -> str:
         case Iota(index):
             return f"iota({_index(index, names)})"
         case Load(buffer, index):
-            return f"{kernel.buffer_names[buffer]}[{_index(index, names)}]"
+            return f"{kernel.buffer_names[buffer.base or buffer]}[{_index(index, names)}]"
         case Scatter(buffer, index, stored, over, combine, when, start):
             return "".join([
                 f"{kernel.buffer_names[buffer]}[{_index(index, names)}] ",

@@ -29,6 +29,7 @@ class Buffer:
     strides: tuple[Size, ...]
     storage: object = None  # equal for buffers that may overlap, of which one is written in place
     is_frozen: bool = False
+    base: Buffer | None = None  # the input whose bytes this one reads as another type
 
 
 @dataclass(frozen=True, eq=False, repr=False)

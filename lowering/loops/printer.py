@@ -191,7 +191,9 @@ class _Printer(Visitor):
         if isinstance(operand, Var):
             return self._names.get(operand, "%?")
         memory = operand.place.memory
-        name = self._buffer_names[memory] if isinstance(memory, Buffer) else memory.name
+        name = (
+            self._buffer_names[memory.base or memory] if isinstance(memory, Buffer) else memory.name
+        )
         return f"{name}[{self._address(operand.address)}]{_where(operand.mask)}"
 
     def _address(self, address: Address) -> str:

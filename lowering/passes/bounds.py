@@ -17,6 +17,7 @@ from lowering.ir import (
     Value,
     volume,
 )
+from lowering.ir.dtypes import SMALL_INTEGERS
 from lowering.sizes import Size, Sizes, is_static
 
 INT32_MAX = 2**31 - 1
@@ -49,6 +50,8 @@ def _bound(value: Value, bounds: dict[Value, float], sizes: Sizes) -> float:
             return bounds[operand] * _magnitude(over[0].size, sizes)
         case Cast(operand) if operand.dtype == torch.bool:
             return 1
+        case Cast(operand) if operand.dtype in SMALL_INTEGERS:
+            return 1 << 8 * operand.dtype.itemsize
         case Map(op, args):
             found = [bounds.get(arg, unknown) for arg in args if arg.dtype == torch.int64]
             if op in ("add", "sub"):

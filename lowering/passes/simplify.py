@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from lowering.ir import Cast, Const, Map, Value
+from lowering.ir import Cast, Const, InRange, Map, Value
 from lowering.ir.dtypes import HALVES, extremes, held_by
+from lowering.sizes import is_static
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
@@ -22,9 +23,20 @@ def simplify(value: Value) -> Value:
             return source
         case Map(op, (Const(first), Const(second))) if op in _COMPARISONS:
             return Const(_COMPARISONS[op](first, second), torch.bool)
+        case Map("lt", (number, Const(0))) if _is_byte(number):
+            return Const(False, torch.bool)
+        case InRange(index, size) if _is_byte(index) and is_static(size) and size >= 256:
+            return index
         case Map("where", (_, chosen, otherwise)) if chosen is otherwise:
             return chosen
     return value
+
+
+def _is_byte(value: Value) -> bool:
+    """Whether it is an unsigned byte, however widened."""
+    while isinstance(value, Cast) and value.dtype.itemsize > 1:
+        value = value.value
+    return value.dtype == torch.uint8
 
 
 def _converts_exactly(number: Any, dtype: torch.dtype) -> bool:

@@ -44,6 +44,10 @@ class Target(ABC):
     def emit(self, schedule: Schedule, name: str) -> str:
         """The source for one of this target's schedules. It never refuses."""
 
+    def adapt(self, kernel: Kernel, sizes: Sizes) -> Kernel:
+        """The same work in forms of the target's own, before a fusion is judged."""
+        return kernel
+
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
         """Whether torch's own product is faster, for a kernel whose only stage is a `Dot`."""
         return False

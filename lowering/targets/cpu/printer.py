@@ -19,7 +19,7 @@ from lowering.loops import (
     Update,
     Window,
 )
-from lowering.schedule import Block, Grid
+from lowering.schedule import Block, Grid, Unrolled
 from lowering.sizes import Size, ceil_div, product
 from lowering.targets.cpu.accumulators import Accumulator, OnlineFold, accumulator_for
 from lowering.targets.cpu.product.printer import ProductPrinter
@@ -56,8 +56,10 @@ class Printer(ProductPrinter):
         counter, span, size = level.counter, c_size(level.span), level.constraint.size
         if isinstance(level.constraint, Grid):
             return self.visit(loop.body)
-        if isinstance(self.sweep, ThinSweep) and self.sweep.is_inner(level.constraint):
-            return self.thin_loop(loop)
+        if isinstance(level.constraint, Unrolled):
+            return self.unrolled(loop)
+        if isinstance(self.sweep, ThinSweep) and level.constraint == self.sweep.stretches:
+            return self.stretches(loop, self.sweep)
         is_vector = level.constraint.axis is self.lane and not isinstance(level.constraint, Block)
         if is_vector and level.valid != size:
             lines = f"FOR_LANES({counter}, {span}, {{", "});"

@@ -20,6 +20,7 @@ from lowering.targets.cpu.arrangement import Arranger
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.product.choice import plan_product
+from lowering.targets.cpu.product.packing import with_packed
 from lowering.targets.cpu.product.plan import ProductPlan, stream_order
 from lowering.targets.cpu.product.tiling import Tiler
 from lowering.targets.cpu.row_tiles import piece_tiles, row_tiles, tables
@@ -84,6 +85,8 @@ def schedule_kernel(kernel: Kernel, machine: Machine, sizes: Sizes) -> list[CpuS
         kernel, whole, machine
     ):
         schedules = [_schedule(each, machine, sizes) for each in split(kernel, *cut, sizes)]
+    elif kernels := _with_weights_packed(whole):
+        schedules = [_schedule(each, machine, sizes) for each in kernels]
     if any(_overflows(stage, sizes) for each in schedules for stage in each.kernel.stages):
         raise Refusal("positions within a row would not fit in 32 bits")
     return schedules
@@ -121,6 +124,14 @@ def _schedule(kernel: Kernel, machine: Machine, sizes: Sizes) -> CpuSchedule:
         sizes=sizes,
         products={dot: plan},
     )
+
+
+def _with_weights_packed(schedule: CpuSchedule) -> list[Kernel]:
+    for dot, plan in schedule.products.items():
+        if plan.is_packed_once(dot):
+            width = plan.block[1] * schedule.costs.lanes
+            return with_packed(schedule.kernel, dot, plan.panel, plan.columns, width)
+    return []
 
 
 def _check_row_size(schedule: CpuSchedule) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lowering.ir import Buffer, Kernel, TopK, Value, volume
+from lowering.ir import Buffer, Dot, Kernel, TopK, Value, volume
 from lowering.ir.dtypes import Number
 from lowering.loops import build_loops
 from lowering.schedule import Schedule
@@ -10,8 +10,11 @@ from lowering.sizes import Sizes, product
 from lowering.targets.base import Target, provenance
 from lowering.targets.cpu.accumulators import Order
 from lowering.targets.cpu.expressions import splat
-from lowering.targets.cpu.machine import Machine
+from lowering.targets.cpu.machine import Extension, Machine
 from lowering.targets.cpu.printer import Printer
+from lowering.targets.cpu.product.codes import settle_codes
+from lowering.targets.cpu.product.factors import settle_factors
+from lowering.targets.cpu.product.packing import can_pack
 from lowering.targets.cpu.schedule import CpuSchedule, fusion_limits, schedule_kernel
 from lowering.targets.cpu.text import c_size, element_name
 from lowering.templates import environment
@@ -32,6 +35,9 @@ class CpuTarget(Target):
     def check(self, value: Value) -> None:
         pass
 
+    def adapt(self, kernel: Kernel, sizes: Sizes) -> Kernel:
+        return settle_factors(settle_codes(kernel, sizes))
+
     def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
         return list(schedule_kernel(kernel, self.machine, sizes))
 
@@ -39,7 +45,10 @@ class CpuTarget(Target):
         (dot,) = kernel.dots
         sides = (dot.left_axes, dot.right_axes, dot.over)
         is_large = all(sizes.hint(volume(axes)) >= LARGE_PRODUCT for axes in sides)
-        return is_large and not dot.groups and dot.left.dtype in self.machine.library_types
+        is_usual = type(dot) is Dot and not dot.groups
+        if not is_usual or any(can_pack(factor, dot) for factor in dot.factors):
+            return False
+        return is_large and dot.left.dtype in self.machine.library_types
 
     def emit(self, schedule: Schedule, name: str) -> str:
         assert isinstance(schedule, CpuSchedule)
@@ -60,6 +69,7 @@ class CpuTarget(Target):
                 name=name,
                 provenance=provenance(kernel),
                 lanes=schedule.costs.lanes,
+                has_vpopcnt=Extension.VPOPCNT in self.machine.extensions,
                 includes=printer.includes,
                 orders=list(dict.fromkeys(map(Order.of, selections))),
                 axes=", ".join(f"{axis.name} < {c_size(axis.size)}" for axis in kernel.axes),

@@ -3,12 +3,25 @@
 from dataclasses import dataclass, replace
 
 from lowering.ir import Dot, Index, Value, without
-from lowering.schedule import Block, Constraint, Pass, Phase, Place, Runs, Sweep, Tiling, Vector
+from lowering.schedule import (
+    Block,
+    Constraint,
+    Pass,
+    Phase,
+    Place,
+    Runs,
+    Sweep,
+    Tiling,
+    Unrolled,
+    Vector,
+)
 from lowering.schedule.bundles import ending_with
 from lowering.sizes import Size, ceil_div, contiguous_strides, exact_quotient, floor_div, product
+from lowering.targets.cpu.product.kinds import TableScan, stepped_axes
+from lowering.targets.cpu.product.packing import Strips
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along
 from lowering.targets.cpu.product.terms import Term
-from lowering.targets.cpu.product.thin import thin_product
+from lowering.targets.cpu.product.thin import packed_fields, thin_product
 from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
 
 
@@ -33,7 +46,7 @@ def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) ->
     before: dict[Value, Sweep] = {}
     within: dict[Value, Sweep] = {}
     reads = _made_on_chip(dot, plan, tile)
-    if plan.keeps_panel:
+    if plan.keeps_panel and not isinstance(plan.panel, Strips):
         copy, reads[plan.panel] = _panel(dot, plan, tile.within(()))
         before[plan.panel] = cached(copy)
     elif plan.panel not in reads and not _is_panel_ready(dot, plan, tile):
@@ -45,6 +58,8 @@ def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) ->
     if plan.scalars not in reads and not plan.reads_scalars_in_place(dot):
         within[plan.scalars] = _scalars(dot, plan, tile.within(tiles))
     reads = {value: filled(copy) for value, copy in (before | within).items()} | reads
+    if isinstance(dot, TableScan):
+        reads[dot.right] = reads.get(dot.codes) or tile.places[dot.codes]
     sweep = tile.routine(
         layout[:-2], reads, members=(dot,), results={dot: (sums,)}, copies=tuple(within.values())
     )
@@ -113,12 +128,16 @@ def _in_strips(copy: CpuSweep, dot: Dot, plan: ProductPlan, tile: Staging) -> tu
 def _is_panel_ready(dot: Dot, plan: ProductPlan, tile: Staging) -> bool:
     is_whole_vectors = exact_quotient(plan.columns.length, tile.costs.lanes) is not None
     is_plain = plan.panel.dtype == dot.dtype and lies_along(plan.panel, dot, plan.columns)
-    return plan.form is Form.FEW_ROWS and is_whole_vectors and is_plain
+    is_in_rows = plan.form is Form.FEW_ROWS and is_whole_vectors and is_plain
+    return is_in_rows or isinstance(plan.panel, Strips)
 
 
 def _scalars(dot: Dot, plan: ProductPlan, tile: Staging) -> Sweep:
-    lane = tile.best_lane(plan.scalars, plan.scalars.axes)
+    depth, lane = stepped_axes(dot), tile.best_lane(plan.scalars, plan.scalars.axes)
     is_across = lane is plan.rows and plan.term.step == 1
-    last = (*dot.over, plan.rows) if is_across else (plan.rows, *dot.over)
-    layout, is_flat = ending_with(plan.scalars.axes, *last), len(dot.over) > 1 and not is_across
-    return tile.keep("scalars", plan.scalars, layout, is_flat, plan.term.stored)
+    last = (*depth, plan.rows) if is_across else (plan.rows, *depth)
+    layout, is_flat = ending_with(plan.scalars.axes, *last), len(depth) > 1 and not is_across
+    copy = tile.keep("scalars", plan.scalars, layout, is_flat, plan.term.stored)
+    fields = [] if copy.in_place else without(packed_fields([plan.scalars], depth), [copy.lane])
+    steps = (step for step in copy.steps or () if step.axis not in fields)
+    return replace(copy, steps=(*steps, *(Unrolled(axis, 1) for axis in fields)))

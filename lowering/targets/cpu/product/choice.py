@@ -10,6 +10,8 @@ from lowering.refusal import Refusal
 from lowering.schedule.bundles import Bundle
 from lowering.sizes import ceil_div
 from lowering.targets.cpu.costs import TRANSPOSITION, Costs, Method
+from lowering.targets.cpu.product.kinds import TableScan
+from lowering.targets.cpu.product.packing import Strips
 from lowering.targets.cpu.product.plan import Form, ProductPlan, unit_axes
 from lowering.targets.cpu.product.tiling import Tiler
 
@@ -35,8 +37,13 @@ def _roles(dot: Dot) -> Iterator[ProductPlan]:
         )
         return
     for left, right, resident in pairings(lefts, rights, (False, True)):
-        yield ProductPlan(dot.right, dot.left, right, left, resident)
-        yield ProductPlan(dot.left, dot.right, left, right, resident)
+        if isinstance(dot, TableScan):
+            yield ProductPlan(dot.left, dot.codes, left, right, resident)
+            continue
+        if not isinstance(dot.left, Strips):
+            yield ProductPlan(dot.right, dot.left, right, left, resident)
+        if not isinstance(dot.right, Strips):
+            yield ProductPlan(dot.left, dot.right, left, right, resident)
 
 
 def _fits(tiler: Tiler, plan: ProductPlan) -> bool:
@@ -75,7 +82,9 @@ def _fetching(tiler: Tiler, plan: ProductPlan) -> float:
     costs, dot, rows = tiler.costs, tiler.dot, tiler.kernel.rows
     sharing = without(dot.axes, plan.panel.axes)
     moves = without(plan.panel.axes, (*rows, *dot.over))
-    if not plan.keeps_panel:
+    if plan.is_packed_once(dot):
+        packings = 0
+    elif not plan.keeps_panel:
         packings = tiler.tiles(plan, sharing)
     elif not plan.is_resident and tiler.tiles(plan, moves) > 1:
         packings = tiler.tiles(plan, tuple(axis for axis in sharing if axis in rows))

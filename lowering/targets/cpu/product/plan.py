@@ -7,6 +7,8 @@ from lowering.ir import Axes, Axis, Dot, Load, Stage, Store, Value, walk, withou
 from lowering.ir.dtypes import arithmetic_type
 from lowering.schedule import MatrixUnit, Tiling, Vector
 from lowering.schedule.bundles import Bundle, ending_with
+from lowering.targets.cpu.product.kinds import stepped_axes
+from lowering.targets.cpu.product.packing import Strips, can_pack
 from lowering.targets.cpu.product.terms import Term, plain_term
 
 
@@ -30,14 +32,14 @@ class ProductPlan:
     keeps_panel: bool = True  # whole in depth, for the next tile
     form: Form = Form.PLAIN
     is_narrow: bool = False  # the scalars lie along few rows, so the depth takes short steps too
-    packed_term: Term | None = None  # if a lane holds more than one step of the depth
+    special_term: Term | None = None
     has_strips: bool = False  # or else the panel lies in rows
     fetches_panel: bool = False  # early, since it is larger than the cache
     fetches_scalars: bool = False
 
     @property
     def term(self) -> Term:
-        return self.packed_term or plain_term(arithmetic_type(self.scalars.dtype))
+        return self.special_term or plain_term(arithmetic_type(self.scalars.dtype))
 
     def sums_layout(self, dot: Dot) -> Axes:
         last = (self.rows, self.columns)
@@ -47,13 +49,19 @@ class ProductPlan:
         is_near = self.is_narrow or lies_along(self.scalars, dot, dot.over[0])
         return is_near and self.scalars.dtype == self.term.stored
 
+    def is_packed_once(self, dot: Dot) -> bool:
+        """By an earlier launch, which it is or can be if it is frozen."""
+        return isinstance(self.panel, Strips) or (
+            self.form is Form.PLAIN and can_pack(self.panel, dot)
+        )
+
     def matrix_unit(self, dot: Dot, lanes: int) -> MatrixUnit:
         """What the registers hold of the sums, and one step of the depth."""
         width, depth = (1, lanes) if self.form is Form.ALONG_DEPTH else (lanes, self.term.step)
         return MatrixUnit(
             rows=(Vector(self.rows, self.block[0]),),
             columns=(Vector(self.columns, self.block[1] * width),),
-            depth=(Vector(dot.over[-1], depth),),
+            depth=(Vector(stepped_axes(dot)[-1], depth),),
         )
 
     def tile(self, axis: Axis) -> int | None:
@@ -69,7 +77,7 @@ def stream_order(plan: ProductPlan, axes: Axes, readers: list[Bundle]) -> list[T
 
 def lies_along(operand: Value, dot: Dot, axis: Axis) -> bool:
     """Whether the product can use the user's tensor as it is, stepping along `axis`."""
-    if not isinstance(operand, Load) or len(dot.over) != 1 or operand.index.lookups:
+    if not isinstance(operand, Load) or len(stepped_axes(dot)) != 1 or operand.index.lookups:
         return False
     return operand.index.stride(axis) == 1
 

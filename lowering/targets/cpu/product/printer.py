@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from lowering.ir import Axis, Dot, Reduce, Stage
+from lowering.ir import Axis, Dot, Load, Reduce, Stage
 from lowering.ir.dtypes import NAMES
 from lowering.loops import (
     Compute,
@@ -18,16 +18,17 @@ from lowering.loops import (
     Var,
     Window,
 )
-from lowering.schedule import Sweep, Unrolled
+from lowering.schedule import Sweep
 from lowering.sizes import Size, ceil_div, is_static, product
 from lowering.targets.cpu.expressions import ExpressionPrinter
 from lowering.targets.cpu.product.arrangement import Interleaving
+from lowering.targets.cpu.product.kinds import stepped_axes
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.product.thin import ThinSweep
+from lowering.targets.cpu.product.tiling import CACHE_LINE
 from lowering.targets.cpu.text import Narrowing, c_size, element_name
 
 TURN = 4  # as in `panel.h`
-CACHE_LINE = 64
 
 
 class ProductPrinter(ExpressionPrinter):
@@ -38,6 +39,13 @@ class ProductPrinter(ExpressionPrinter):
         self.sweep: Sweep | None = None  # that is being printed
         self.includes: list[tuple[str, dict[str, object]]] = []  # each with the macros it takes
         self._plans = plans
+        names = self._buffer_names
+        buffers = (x.buffer for x in loops.kernel.values if isinstance(x, Load))
+        self._buffer_names = names | {
+            view: f"(const {element_name(view.dtype)} *){names[view.base]}"
+            for view in buffers
+            if view.base
+        }
         self._blocks: dict[Stage, str] = {}
         self._factors: dict[Var, tuple[Var, ...]] = {}  # of the terms of the thin sums
         self._turns: dict[Axis | None, Size] = {}  # the counters of the unrolled loops
@@ -73,7 +81,7 @@ class ProductPrinter(ExpressionPrinter):
             "panel": self.pointer(panel),
             "panel_stride": c_size(panel.address.stride(depth) * plan.term.step),
             "column_stride": c_size(panel.address.stride(column)),
-            "depth": c_size(product(_valid(panel, axis) for axis in dot.over)),
+            "depth": c_size(product(_valid(panel, axis) for axis in stepped_axes(dot))),
         }
         if multiply.resumes:
             fields["resumes"] = f"{c_size(sum(multiply.resumes))} > 0"
@@ -107,15 +115,13 @@ class ProductPrinter(ExpressionPrinter):
         for each in (name, *([f"{name}_earlier"] if sweep.stretches else [])):
             self.code(f"v{NAMES[state.stage.dtype]} {each}[{count}] = {{{{0}}}};")
 
-    def thin_loop(self, loop: Loop) -> None:
-        assert isinstance(self.sweep, ThinSweep)
-        is_unrolled = isinstance(loop.level.constraint, Unrolled)
-        (self._unrolled if is_unrolled else self._stretches)(loop, self.sweep)
-
-    def _unrolled(self, loop: Loop, sweep: ThinSweep) -> None:
+    def unrolled(self, loop: Loop) -> None:
         counter, axis, span = loop.level.counter, loop.level.constraint.axis, loop.level.span
-        sides = {sweep.layout.rows: sweep.layout.height, sweep.layout.columns: sweep.layout.width}
-        most = span if is_static(span) else sides[axis]
+        most = span
+        if not is_static(span):
+            assert isinstance(self.sweep, ThinSweep)
+            layout = self.sweep.layout
+            most = layout.height if axis is layout.rows else layout.width
         header = f"UNROLLED for (i64 {counter} = 0; {counter} < {most}; {counter}++) {{"
         with self.code.indented(header, "}"):
             if not is_static(span):
@@ -124,7 +130,7 @@ class ProductPrinter(ExpressionPrinter):
             self.visit(loop.body)
             del self._turns[axis]
 
-    def _stretches(self, loop: Loop, sweep: ThinSweep) -> None:
+    def stretches(self, loop: Loop, sweep: ThinSweep) -> None:
         counter, span, size = loop.level.counter, loop.level.span, loop.level.constraint.size
         header = f"for (i64 {counter} = 0; {counter} < {c_size(span)}; {counter} += {size}) {{"
         count = sweep.layout.height * sweep.layout.width

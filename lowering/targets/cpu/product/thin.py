@@ -4,16 +4,15 @@ So few columns would leave most lanes empty, so the lanes run along the depth in
 sums stays in registers, and the large factor is read once: whatever unpacks it does so on the way.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from lowering.ir import SUM, Axes, Axis, Dot, Load, Map, Reduce, Stage, Value, walk, without
+from lowering.ir import SUM, Axes, Axis, Dot, Load, Map, Reduce, Stage, Value, volume, walk, without
 from lowering.passes.broadcast import unbroadcast
-from lowering.schedule import Block, Constraint, Indexing, Place, Unrolled, Vector
+from lowering.schedule import Block, Indexing, Place, Unrolled, Vector
 from lowering.schedule.bundles import Bundle, ending_with
 from lowering.schedule.places import needed
 from lowering.sizes import ceil_div, is_static
@@ -32,10 +31,6 @@ _TYPES = (torch.float32, torch.int32)
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ThinSweep(CpuSweep):
     layout: "Thin"
-
-    def is_inner(self, step: Constraint) -> bool:
-        """Whether it is a step through the block, or through the stretches of the depth."""
-        return isinstance(step, Unrolled) or step == self.stretches
 
     @property
     def stretches(self) -> Vector | None:
@@ -136,7 +131,7 @@ def thin_sums(
 def thin_product(
     dot: Dot, plan: ProductPlan, places: Mapping[Value, Place], costs: Costs
 ) -> Thin | None:
-    if dot.dtype not in _TYPES or dot.groups:
+    if type(dot) is not Dot or dot.dtype not in _TYPES or dot.groups:
         return None
     large, small = unbroadcast(plan.scalars), unbroadcast(plan.panel)
     if not (thin := _laid_out((large,), (small,), plan.rows, dot.over, places, costs)):
@@ -158,23 +153,28 @@ def _laid_out(
     costs: Costs,
 ) -> Thin | None:
     """None unless the bulk of each large factor lies along the depth."""
-    lanes, stepped = set(), set()
+    lanes = set()
     for factor in large:
         read = [places[value].index for value in needed([factor], places) if value in places]
         direct = [i for i in read if not any(set(over) & set(x.axes) for x in i.lookups)]
         if not (bulk := max(direct, key=lambda index: costs.volume(index.axes), default=None)):
             return None
         lanes.add(next((axis for axis in over if bulk.stride(axis) == 1), None))
-        stepped |= set(bulk.strides)
     lane, depth = lanes.pop(), costs.volume(over)
     if lanes or not lane or not 2 * costs.lanes <= depth <= DEEPEST:
         return None
     if 2 * costs.volume([lane]) < costs.lanes:
         return None
-    fields = tuple(axis for axis in without(over, stepped) if is_static(axis.size))
-    if math.prod(axis.size for axis in fields) > MOST_FIELDS:
-        fields = ()
+    fields = without(packed_fields(large, over), [lane])
     is_short = depth <= 8 * costs.lanes and len(large) == 1  # so adding up the lanes weighs more
     is_plain = all(isinstance(x, Load) for x in large)
     height = 8 if is_short and is_plain else 4 if len(large) <= 2 else 2
     return Thin(large, small, rows, ending_with(without(over, fields), lane), fields, height)
+
+
+def packed_fields(factors: Sequence[Value], depth: Axes) -> Axes:
+    """The few steps of the depth that the same element of the largest tensor serves."""
+    loads = [x for x in walk(factors) if isinstance(x, Load) and not x.index.lookups]
+    stepped = max((load.axes for load in loads), key=len, default=depth)
+    fields = tuple(axis for axis in without(depth, stepped) if is_static(axis.size))
+    return fields if volume(fields) <= MOST_FIELDS else ()

@@ -8,10 +8,13 @@ from lowering.schedule.places import memory_places
 from lowering.sizes import Sizes, ceil_div, round_up
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
+from lowering.targets.cpu.product.kinds import BitCount, TableScan
+from lowering.targets.cpu.product.packing import Strips, can_pack
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, unit_axes
-from lowering.targets.cpu.product.terms import packed_term
+from lowering.targets.cpu.product.terms import special_term
 from lowering.targets.cpu.product.thin import thin_product
 
+CACHE_LINE = 64
 FEW_ROWS = 16  # with which copying the other factor would be most of the work
 SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
 DEEPEST_SHALLOW = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
@@ -52,11 +55,14 @@ class Tiler:
     def tiled(self, plan: ProductPlan) -> ProductPlan:
         plan = replace(plan, form=self._form(plan))
         if plan.form is Form.PLAIN:
-            plan = replace(plan, packed_term=packed_term(self.dot, self.machine))
+            plan = replace(plan, special_term=special_term(self.dot, self.machine))
         plan = replace(plan, block=self._block(plan), is_narrow=self._is_narrow(plan))
         narrowest = min(self._strip(plan), self.costs.volume([plan.columns]))
         fits = self.depth * narrowest <= 4 * self.cache
-        plan = replace(plan, keeps_panel=fits and plan.form is not Form.FEW_ROWS)
+        plan = replace(
+            plan,
+            keeps_panel=(fits or plan.is_packed_once(self.dot)) and plan.form is not Form.FEW_ROWS,
+        )
         rows, columns = self._largest_tile(plan)
         plan = replace(plan, tile_depth=self._tile_depth(plan, columns))
         return self._with_memory_settled(self._shared_out(plan, rows, columns))
@@ -84,6 +90,8 @@ class Tiler:
 
     def _form(self, plan: ProductPlan) -> Form:
         dot = self.dot
+        if type(dot) is not Dot or isinstance(plan.panel, Strips) or can_pack(plan.panel, dot):
+            return Form.PLAIN
         is_large = {
             axis: self.depth * self.costs.volume([axis]) > self.cache // 4 and not dot.groups
             for axis in (plan.rows, plan.columns)
@@ -115,11 +123,12 @@ class Tiler:
             return replace(plan, fetches_panel=plan.form is Form.FEW_ROWS)
         columns = plan.tile_columns or self.costs.volume([plan.columns])
         has_strips = columns > self._strip(plan) and not self.dot.groups
+        is_spilt = has_strips and self.depth * columns > self.cache // 2
         is_far = self.costs.volume(plan.scalars.axes) > self.cache // 2
         return replace(
             plan,
             has_strips=has_strips,
-            fetches_panel=has_strips and self.depth * columns > self.cache // 2,
+            fetches_panel=isinstance(plan.panel, Strips) or (is_spilt and not plan.term.entries),
             fetches_scalars=is_far and plan.reads_scalars_in_place(self.dot) and not plan.is_narrow,
         )
 
@@ -136,6 +145,12 @@ class Tiler:
             assert thin
             return thin.height, thin.width
         vectors = ceil_div(self.costs.volume([plan.columns]), lanes)
+        if isinstance(plan.panel, Strips):
+            vectors = plan.panel.columns // lanes
+        if isinstance(self.dot, TableScan):  # a line of the cache for each entry
+            return 6, min(vectors, CACHE_LINE // self.machine.vector_bytes)
+        if isinstance(self.dot, BitCount):  # which needs registers to count in
+            return (4, 2) if vectors > 1 else (8, 1)
         return register_block(self.machine, vectors, plan.rows)
 
     def _strip(self, plan: ProductPlan) -> int:

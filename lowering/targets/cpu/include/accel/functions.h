@@ -2,6 +2,7 @@
 // computes twice compares equal. The polynomials are minimax fits, within a few units in the last
 // place.
 #pragma once
+#include "bits.h"
 #include "vector.h"
 
 #define BY_LANE(name, T, function)                                                                \
@@ -74,18 +75,6 @@ INLINE vi64 quotient_i64(vi64 a, vi64 b) {
     INLINE v##T mod_##T(v##T a, v##T b) { return a - floordiv_##T(a, b) * b; }
 DEFINE_INTEGER(i32)
 DEFINE_INTEGER(i64)
-
-// Sums of neighbouring bits, then of pairs and of nibbles. The product adds up the bytes.
-#define DEFINE_POPCOUNT(T, UNSIGNED)                                                              \
-    INLINE v##T popcount_##T(v##T word) {                                                         \
-        const UNSIGNED ones = (UNSIGNED)-1 / 255;                                                 \
-        VECTOR(UNSIGNED, LANES) x = (VECTOR(UNSIGNED, LANES))word;                                \
-        x -= x >> 1 & 0x55 * ones;                                                                \
-        x = (x & 0x33 * ones) + (x >> 2 & 0x33 * ones);                                           \
-        return (v##T)((x + (x >> 4) & 0x0f * ones) * ones >> (8 * sizeof(T) - 8));                \
-    }
-DEFINE_POPCOUNT(i32, uint32_t)
-DEFINE_POPCOUNT(i64, uint64_t)
 
 #define DEFINE_FLOAT(T, BITS, MAGNITUDE)                                                          \
     INLINE v##T abs_##T(v##T x) { return (v##T)((BITS)x & MAGNITUDE); }                           \

@@ -7,14 +7,28 @@
 //   TOTAL    makes numbers of those sums
 //   STRETCH  how many steps they take from zero. One long chain of additions would lose digits.
 //   MEND     if it is defined, puts the finished sums right
+//   ENTRIES  if it is defined, each step has a table of so many rows, of which a scalar names one
 #include "terms.h"
 
 #define P(name) PASTE(PRODUCT, _##name)
 #define F(name) PASTE(name##_, FACTOR)
 #define FACTORS PASTE(v, FACTOR)
-#define STEP (i64)(sizeof(FACTOR) / sizeof(STORED))
 
 // One step of a block of sums that registers hold.
+#ifdef ENTRIES
+#define STEP 1
+INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, const FACTOR *panel,
+                    const int rows, const int vectors) {
+    UNROLLED for (int i = 0; i < rows; i++) {
+        const FACTOR *entry = panel + scalars[i * p.row_stride] * (p.panel_stride / ENTRIES);
+        UNROLLED for (int j = 0; j < vectors; j++) {
+            held[i][j] += F(load)(entry + j * LANES, LANES);
+            IN_REGISTER(held[i][j]);
+        }
+    }
+}
+#else
+#define STEP (i64)(sizeof(FACTOR) / sizeof(STORED))  // of the depth, in each lane
 INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, const FACTOR *panel,
                     const int rows, const int vectors) {
     FACTORS columns[4];
@@ -24,6 +38,7 @@ INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, c
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = ADD(scalar, columns[j], held[i][j]);
     }
 }
+#endif
 
 // Only the usual shapes of block are unrolled, which keeps the build short.
 INLINE void P(block)(const product p, i64 row, const char **ahead, const int rows, const int vectors,
@@ -111,3 +126,4 @@ INLINE void P(multiply)(const product p, i64 rows, i64 columns, const int height
 #undef TOTAL
 #undef STRETCH
 #undef MEND
+#undef ENTRIES

@@ -27,8 +27,26 @@ INLINE void remove_offset(const product p, i64 rows, i64 columns) {
     }
 }
 
+// Or the compiler would regroup the additions of integers, and run out of registers.
+#if AVX
+#define IN_REGISTER(v) __asm__("" : "+v"(v))
+#else
+#define IN_REGISTER(v)
+#endif
+
+INSTRUCTION(dot_pairs, i32, "vpmaddwd")
 INLINE vi32 add_i16_pairs(vi32 scalar, vi32 column, vi32 sums) {
-    vi32 term;  // in one statement, or the compiler regroups the sums and runs out of registers
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(term) : "v"(column), "v"(scalar));
+    sums += dot_pairs_i32(scalar, column);
+    IN_REGISTER(sums);
     return sums;
 }
+
+#define DEFINE_COUNT(name, op)                                                                    \
+    INLINE vi32 add_##name##_bits(vi32 scalar, vi32 column, vi32 sums) {                          \
+        sums += partial_counts(scalar op column);                                                 \
+        IN_REGISTER(sums);                                                                        \
+        return sums;                                                                              \
+    }
+DEFINE_COUNT(xor, ^)
+DEFINE_COUNT(and, &)
+DEFINE_COUNT(or, |)
