@@ -45,7 +45,7 @@ class InterpretedTarget(Target):
     """With one part, each kernel runs whole. With more it is split, tiled, and run as loops."""
 
     name = "ir"
-    limits = FusionLimits(on_chip=1024, enough_rows=4, small_work=1 << 15)
+    limits = FusionLimits(on_chip=1024, enough_rows=4, small_work=1 << 15, chains_products=True)
 
     def __init__(self, parts=1):
         self.parts = parts
@@ -57,7 +57,10 @@ class InterpretedTarget(Target):
         axis = next((axis for axis in kernel.axes if can_split(kernel, axis)), None)
         kernels = split(kernel, axis, self.parts, sizes) if axis else [kernel]
         if self.parts > 1:
-            return [tiled(lower_folds(each, lambda _: True), sizes) for each in kernels]
+            return [
+                tiled(lower_folds(each, lambda _: True, tests_tiles=True), sizes)
+                for each in kernels
+            ]
         return [Schedule(each, (), Placement(each)) for each in map(lower_folds, kernels)]
 
     def emit(self, schedule, name):

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from itertools import product as pairings
 
 import networkx as nx
 from torch.fx import Node
 
+from accel_backend.planning.chains import Chain, chain_to
 from accel_backend.planning.dependencies import Dependencies
 from accel_backend.planning.liveness import Demand
 from accel_backend.planning.translate import Translation
@@ -20,6 +22,7 @@ from lowering.refusal import Refusal
 from lowering.targets.base import Target
 
 MOST_BETWEEN = 4  # groups that a merge takes in because they lie between its two ends
+MOST_IN_CHAIN = 12  # the same, between the scores of a softmax and the product that it weighs
 
 
 @dataclass(eq=False)
@@ -58,6 +61,7 @@ class Partition:
         self._units = units
         self._readers: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._refused: dict[tuple[Group, Group], tuple[Tensor, Tensor, str]] = {}
+        self._chained: dict[Tensor, set[Tensor]] = {}  # for a product, what makes its weights
         self._group_of = self._one_group_each()
         self._dependencies = self._connect(demand)
         edges = [
@@ -72,6 +76,8 @@ class Partition:
         edges.sort(key=lambda edge: -self._sizes.hint(edge[0].numel))  # the most traffic first
         products = [edge for edge in edges if isinstance(edge[0].stage, Dot)]
         others = [edge for edge in edges if not isinstance(edge[0].stage, Dot)]
+        for chain in self._chains():
+            self._try_chain(chain)
         # Groups that have grown are asked again. Products wait until their readers are one group.
         for source, unit in (*others, *others, *products):
             self._try_merge(source, unit)
@@ -148,14 +154,30 @@ class Partition:
         """Nodes compare by their place in the graph, which keeps the user's order."""
         return step if isinstance(step, Node) else max(map(self._node, step.members))
 
-    def _try_merge(self, source: Tensor, reader: Tensor) -> None:
+    def _chains(self) -> Iterator[Chain]:
+        for unit, group in list(self._group_of.items()):
+            if group.target.limits.chains_products and (chain := chain_to(unit, self._units)):
+                yield chain
+
+    def _try_chain(self, chain: Chain) -> None:
+        """All at once, since no part of it pays by itself. The total may divide the product."""
+        for start, end in pairings(
+            chain.starts, (chain.product, *self._readers[chain.product][:1])
+        ):
+            self._try_merge(start, end, is_chain=True)
+            if (group := self._group_of[start]) is self._group_of[chain.product]:
+                self._chained[chain.product] = set(group.members)
+                return
+
+    def _try_merge(self, source: Tensor, reader: Tensor, is_chain: bool = False) -> None:
         producer, consumer = self._group_of[source], self._group_of[reader]
         if producer is consumer or (producer, consumer) in self._refused:
             return
         try:
-            parts = self._to_merge(producer, consumer)
+            parts = self._to_merge(producer, consumer, MOST_IN_CHAIN if is_chain else MOST_BETWEEN)
             merged = Group(tuple(unit for part in parts for unit in part.members), consumer.target)
-            self._check_members(merged)
+            if not is_chain:
+                self._check_members(merged)
             if refusal := self.tried(merged, is_fusion=True)[1].refusal:
                 raise Refusal(refusal)
         except Refusal as reason:
@@ -164,26 +186,28 @@ class Partition:
         self._dependencies.merge(parts, merged)
         self._group_of |= dict.fromkeys(merged.members, merged)
 
-    def _to_merge(self, producer: Group, consumer: Group) -> list[Group]:
+    def _to_merge(self, producer: Group, consumer: Group, most_between: int) -> list[Group]:
         """The two, and whatever has to run between them."""
         between = self._dependencies.between(producer, consumer)
-        if len(between) > MOST_BETWEEN or not all(isinstance(step, Group) for step in between):
+        if len(between) > most_between or not all(isinstance(step, Group) for step in between):
             raise Refusal("other work has to run between the two")
         return [producer, *between, consumer]
 
     def _check_members(self, group: Group) -> None:
         """The refusals that need no kernel to be built."""
         members, sources = set(group.members), self._units.sources
-        if len(group.products) > 1:
-            raise Refusal("a kernel holds one product")
-        if any(members & sources[product].keys() for product in group.products):
+        first = [product for product in group.products if product not in self._chained]
+        if len(first) > 1:
+            raise Refusal("products share a kernel only through a softmax")
+        chained = {unit for product in group.products for unit in self._chained.get(product, ())}
+        if any((members - chained) & sources[product].keys() for product in group.products):
             raise Refusal("a product would compute its operand again for each tile")
         for patch in (member for member in members if isinstance(member.body, Patch)):
             if patch.overwrites in members or not members.isdisjoint(self._readers[patch]):
                 raise Refusal("a scatter works on a tensor in memory")
         if members & self._units.folded and not all(map(self._units.is_frozen, members)):
             raise Refusal("what follows from frozen weights alone is computed once")
-        for costly in members & self._units.hoisted:
+        for costly in (members - chained) & self._units.hoisted:
             is_read_here = not members.isdisjoint(self._readers[costly])
             if is_read_here and not any(x.stage for x in members & sources[costly].keys()):
                 raise Refusal("it is costly, and would be computed again for each broadcast")

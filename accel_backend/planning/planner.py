@@ -10,7 +10,7 @@ from accel_backend.planning.fx import from_fx, to_fx
 from accel_backend.planning.graph import Graph
 from accel_backend.planning.in_place import write_in_place
 from accel_backend.planning.liveness import Demand
-from accel_backend.planning.partition import Partition, RefusedFusion
+from accel_backend.planning.partition import Group, Partition, RefusedFusion
 from accel_backend.planning.plan import LIBRARY, Launch, Plan, Unfused
 from accel_backend.planning.steps import Steps, operation_of, source
 from accel_backend.planning.symbols import Symbols
@@ -18,8 +18,11 @@ from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Trials
 from accel_backend.planning.units import Units
 from accel_backend.runtime import Runtimes
-from lowering.ir import Tensor
+from accel_backend.torch_compat import is_library_operator
+from lowering.ir import Origin, Tensor
 from lowering.refusal import Refusal
+
+FEW_SCORES = 16  # elements of the keys for each score, as in a decoding step
 
 
 def captured(module: GraphModule) -> Graph:
@@ -41,7 +44,8 @@ def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
         translation = Translation(nodes, symbols, lambda device: runtimes[device].target, withheld)
         demand = Demand(nodes, translation)
         partition = _partition(translation, demand, trials, frozen)
-        newly_withheld = dict(_to_withhold(partition, translation))
+        newly_withheld = dict.fromkeys(_spilled_attention(partition, translation), LIBRARY)
+        newly_withheld |= _to_withhold(partition, translation)
         newly_withheld = newly_withheld or dict(_refused_after_all(partition, translation, trials))
         if not newly_withheld:
             break
@@ -98,6 +102,19 @@ def _to_withhold(partition: Partition, translation: Translation) -> Iterator[tup
             yield translation.node_of[group.members[0].origin], verdict.refusal
         elif verdict.prefers_library:
             yield translation.node_of[group.products[0].origin], LIBRARY
+
+
+def _spilled_attention(partition: Partition, translation: Translation) -> Iterator[Node]:
+    """The library never writes the scores, which matters unless they are few beside the keys."""
+    first: dict[Origin, tuple[Tensor, Group]] = {}
+    for group in partition.groups:
+        for product in group.products:
+            scores, maker = first.setdefault(product.origin, (product, group))
+            node, hint = translation.node_of[product.origin], translation.symbols.sizes.hint
+            if maker is not group and is_library_operator(node.target):
+                keys = max(hint(read.tensor.numel) for read in scores.reads)
+                if FEW_SCORES * hint(scores.numel) > keys:
+                    yield node
 
 
 def _refused_after_all(

@@ -31,6 +31,7 @@ from lowering.loops.nodes import (
     Suspend,
     Update,
     Var,
+    When,
     Window,
     Write,
     statements,
@@ -41,5 +42,5 @@ __all__ = [
     "Address", "Advance", "Compute", "Count", "Fetch", "Finish", "Loop", "LoopKernel", "Mask",
     "Move", "Multiply", "Note", "Pick", "Put", "Recall", "Resume", "RunLoop", "Section", "Seed",
     "Slots", "Span", "Spread", "Start", "State", "Statement", "Survey", "Suspend", "Update", "Var",
-    "Visitor", "Window", "Write", "build_loops", "statements",
+    "Visitor", "When", "Window", "Write", "build_loops", "statements",
 ]  # fmt: skip

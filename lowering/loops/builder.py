@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -39,6 +39,7 @@ from lowering.loops.nodes import (
     Survey,
     Suspend,
     Update,
+    When,
     Write,
 )
 from lowering.loops.scopes import Scopes
@@ -107,17 +108,27 @@ class _Builder:
     @contextmanager
     def _tiles(self, each: Pass) -> Iterator[None]:
         """Inside the pass's loops, with the tile of each stage that feeds it made."""
+        carry = each.phase.lone_carry
         with ExitStack() as stack:
-            stack.enter_context(
-                self.scopes.loops([c for c in each.tiles if not isinstance(c, Runs)])
-            )
+            plain = [c for c in each.tiles if not isinstance(c, Runs)]
+            stack.enter_context(self.scopes.loops(plain, carry.within if carry else ()))
             for runs in (c for c in each.tiles if isinstance(c, Runs)):
                 stack.enter_context(self._runs(runs, each.sweeps[0]))
+            if carry and carry.test:
+                stack.enter_context(self._tested(carry.test, each))
             for feed in each.feeds:
-                self.scopes.once(
-                    feed.phase, self._needs(feed.phase.members), partial(self.run, feed)
-                )
+                self._feed(feed)
             yield
+
+    def _feed(self, feed: Pass) -> None:
+        self.scopes.once(feed.phase, self._needs(feed.phase.members), partial(self.run, feed))
+
+    def _tested(self, test: Stage, each: Pass) -> AbstractContextManager[None]:
+        feed = next(feed for feed in each.feeds if test in feed.phase.members)
+        self._feed(feed)
+        values, places = self._values(), feed.sweeps[-1].results.get(test)
+        condition = values.window(places[0]) if places else values[test]
+        return self.scopes.guarded(partial(When, condition=condition), test.over)
 
     @contextmanager
     def _runs(self, runs: Runs, sweep: Sweep) -> Iterator[None]:

@@ -49,6 +49,7 @@ from lowering.loops.nodes import (
     Suspend,
     Update,
     Var,
+    When,
     Window,
     Write,
 )
@@ -89,9 +90,13 @@ class _Run(Visitor, AxisTensors):
 
     def loop(self, loop: Loop) -> None:
         level, value = loop.level, self.sizes.value
-        for start in range(0, value(level.span), value(level.constraint.size)):
+        for start in range(value(loop.start), value(loop.stop), value(level.constraint.size)):
             self.sizes.hints[level.counter] = start
             self.visit(loop.body)
+
+    def when(self, when: When) -> None:
+        if self._operand(when.condition).item():
+            self.visit(when.body)
 
     def run_loop(self, loop: RunLoop) -> None:
         level, start = loop.level, 0

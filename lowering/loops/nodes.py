@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 import torch
@@ -284,9 +284,28 @@ class Compound(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Compound):
-    """Visits the pieces of a level. If that is a `Grid`, each may go to a program of its own."""
+    """Visits the pieces of a level. If that is a `Grid`, each may go to a program of its own.
+
+    The pieces outside `bounds` would change nothing. The stop may come before the start.
+    """
 
     level: Level
+    bounds: tuple[Size, Size] | None = field(default=None, kw_only=True)
+
+    @property
+    def start(self) -> Size:
+        return self.bounds[0] if self.bounds else 0
+
+    @property
+    def stop(self) -> Size:
+        return self.bounds[1] if self.bounds else self.level.span
+
+
+@dataclass(frozen=True, eq=False)
+class When(Compound):
+    """Runs unless the condition, which is one integer, is 0. Then it would change nothing."""
+
+    condition: Var | Window
 
 
 @dataclass(frozen=True, eq=False)

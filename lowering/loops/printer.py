@@ -33,6 +33,7 @@ from lowering.loops.nodes import (
     Suspend,
     Update,
     Var,
+    When,
     Window,
     Write,
 )
@@ -63,9 +64,11 @@ class _Printer(Visitor):
     def loop(self, loop: Loop) -> None:
         level = loop.level
         word = "program" if isinstance(level.constraint, Grid) else "for"
-        self._block(
-            f"{word} {level.counter} in 0:{as_python(level.span)}:{level.constraint.size}", loop
-        )
+        bounds = f"{as_python(loop.start)}:{as_python(loop.stop)}"
+        self._block(f"{word} {level.counter} in {bounds}:{level.constraint.size}", loop)
+
+    def when(self, when: When) -> None:
+        self._block(f"if {self._operand(when.condition)}", when)
 
     def run_loop(self, loop: RunLoop) -> None:
         names = f"{loop.level.counter}, {loop.level.valid}, {loop.choice}"

@@ -9,9 +9,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from lowering.ir import Axis
+from lowering.ir import Axis, Index
 from lowering.loops.nodes import Body, Loop, Statement
 from lowering.schedule import Constraint, Grid, Indexing, Runs, Whole
+from lowering.schedule.skipping import visited
 
 T = TypeVar("T")
 Closing = Callable[[Body], Statement]
@@ -81,10 +82,20 @@ class Scopes:
             yield
 
     @contextmanager
-    def loops(self, constraints: Sequence[Constraint]) -> Iterator[None]:
+    def guarded(self, closing: Closing, axes: Iterable[Axis]) -> Iterator[None]:
+        """What moves along the axes stays inside."""
+        with self._scope(_Scope(self.indexing, frozenset(axes)), closing):
+            yield
+
+    @contextmanager
+    def loops(
+        self, constraints: Sequence[Constraint], within: Sequence[Index] = ()
+    ) -> Iterator[None]:
+        """They leave out the pieces in which one of the indices is always negative."""
         with ExitStack() as stack:
             for constraint in self._idle_first(constraints):
-                stack.enter_context(self.loop(constraint))
+                bounds = visited(constraint, self.indexing, within) if within else None
+                stack.enter_context(self.loop(constraint, partial(Loop, bounds=bounds)))
             yield
 
     @contextmanager

@@ -96,6 +96,8 @@ def _scope_faults(statement: Statement, scope: _Scope) -> Iterator[str]:
     sizes = [address.access.offset for address in statement.addresses]
     if isinstance(statement, Span):
         sizes += [statement.sequence.start, statement.sequence.valid]
+    if isinstance(statement, Loop):
+        sizes += [statement.start, statement.stop]
     if not symbols_in(sizes) <= scope.counters:
         yield "stands outside a loop that it depends on"
     if isinstance(statement, Loop) and statement.level.counter in scope.counters:

@@ -3,6 +3,7 @@
 from lowering.rules import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     composites,
     counting,
     creation,
