@@ -10,6 +10,7 @@ from lowering.ir import (
     Axes,
     Axis,
     Carry,
+    Cutoff,
     Dot,
     Piece,
     Previous,
@@ -30,7 +31,7 @@ from lowering.targets.cpu.costs import Method, is_costly
 from lowering.targets.cpu.product.arrangement import arrange_product
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.product.thin import thin_sums
-from lowering.targets.cpu.staging import CpuSweep, Staging
+from lowering.targets.cpu.staging import CpuSweep, Staging, filled
 
 MOST_KEPT = 1 << 16  # elements of a value that is kept for a later sweep
 
@@ -97,8 +98,8 @@ class Arranger:
         lane, method = self._costs.choose(bundle, tile.places, tile.tile, tile is not outer)
         kept = self._kept(bundle, lane, tile) if tile is outer else {}
         results = {stage: _result_places(stage, lane, method, outer) for stage in bundle.stages}
-        if bundle.topk and method is Method.ROW:
-            *sweeps, last = _select_from_rows(bundle, bundle.topk, lane, kept, tile)
+        if method and method.needs_rows:
+            *sweeps, last = _select_from_rows(bundle, lane, kept, tile)
         else:
             order = self._loop_order(bundle, tile, lane, method)
             writes = tuple((place, value) for value, place in kept.items())
@@ -169,8 +170,8 @@ def _part(phase: Phase, bundles: Sequence[Bundle]) -> Phase:
 def _result_places(
     stage: Stage, lane: Axis | None, method: Method | None, tile: Staging
 ) -> tuple[Place, ...]:
-    if isinstance(stage, TopK):
-        by_row = method in (Method.POOL, Method.ROW)
+    if isinstance(stage, TopK | Cutoff):
+        by_row = method not in (Method.BEST, Method.NETWORK)
         layout = ending_with(stage.axes, stage.rank, None if by_row else lane)
         return tile.place("top", stage.dtype, layout), tile.place("positions", torch.int32, layout)
     assert isinstance(stage, Reduce)
@@ -178,22 +179,37 @@ def _result_places(
 
 
 def _select_from_rows(
-    bundle: Bundle, topk: TopK, lane: Axis | None, kept: dict[Value, Place], tile: Staging
+    bundle: Bundle, lane: Axis | None, kept: dict[Value, Place], tile: Staging
 ) -> list[CpuSweep]:
-    """The routine needs whole rows in memory, so a sweep before it may have to put them there."""
-    scores, sweeps = unbroadcast(topk.value), []
-    rows = tile.places.get(scores)
-    if not rows or not _holds_rows(rows, topk):
-        layout = ending_with(bundle.axes, *bundle.over)
-        rows = tile.place("rows", topk.dtype, layout, dense=len(bundle.over) > 1)
-        if scores in kept:
-            kept[scores] = rows
-        writes = {rows: topk.value} | {place: value for value, place in kept.items()}
-        sweeps.append(tile.sweep(layout, lane, [topk.value], writes=tuple(writes.items())))
-    return [*sweeps, tile.routine(bundle.kept, {topk.value: rows})]
+    """The routine needs its operands in memory, so sweeps before it may have to put them there."""
+    layout, sweeps = ending_with(bundle.axes, *bundle.over), []
+    reads: dict[Value, Place] = {}
+    writes: dict[Place, Value] = {}
+    for operand in dict.fromkeys(bundle.roots):
+        source = unbroadcast(operand)
+        if not set(bundle.over) <= set(operand.axes):
+            sweeps.append(tile.keep("budget", operand, operand.axes))
+            reads[operand] = filled(sweeps[-1])
+        elif (place := tile.places.get(source)) and _holds_rows(place, operand, bundle.over):
+            reads[operand] = place
+        else:
+            reads[operand] = tile.place("rows", operand.dtype, layout, dense=len(bundle.over) > 1)
+            writes[reads[operand]] = operand
+            if source in kept or (source is operand and not place and _is_worth_reading(operand)):
+                kept[source] = reads[operand]
+    if writes:
+        roots = list(writes.values())
+        writes |= {place: value for value, place in kept.items()}
+        sweeps.append(tile.sweep(layout, lane, roots, writes=tuple(writes.items())))
+    return [*sweeps, tile.routine(bundle.kept, reads)]
 
 
-def _holds_rows(place: Place, topk: TopK) -> bool:
-    strides = tuple(map(place.index.stride, topk.over))
-    is_plain = place.dtype == topk.dtype and not place.index.lookups
-    return is_plain and strides == contiguous_strides(axis.size for axis in topk.over)
+def _is_worth_reading(rows: Value) -> bool:
+    """Whether later sweeps should find the rows where they were put, and not compute them again."""
+    return any(map(is_costly, walk([rows], stop=lambda value: isinstance(value, Stage))))
+
+
+def _holds_rows(place: Place, operand: Value, over: Axes) -> bool:
+    is_plain = place.dtype == operand.dtype and not place.index.lookups
+    strides = tuple(map(place.index.stride, over))
+    return is_plain and strides == contiguous_strides(axis.size for axis in over)

@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from lowering.ir import OPS, Axes, Axis, Map, Stage, Value, without
+from lowering.ir import OPS, Axes, Axis, Cutoff, Map, Scan, Stage, Value, volume, without
 from lowering.schedule import Indexing, Place
 from lowering.schedule.bundles import Bundle
 from lowering.schedule.places import needed, unit_axis
@@ -13,16 +13,25 @@ from lowering.sizes import Size, Sizes, ceil_div, is_static, round_up
 MOST_TRANSPOSED = 1 << 14  # elements per row
 MOST_RANKS_IN_REGISTERS = 16
 TRANSPOSITION = 4  # per vector
+SCAN = 8  # along the lanes of one vector
+SHORTEST_SORT = 48  # below which comparing all pairs is quicker
 FOLD = 12  # of the lanes of one vector
 
 
 class Method(enum.Enum):
-    """How a topk is found. `select.h` describes each."""
+    """How a selection is made. `select.h`, `sort.h` and `cutoff.h` describe each."""
 
     BEST = "the best so far in each lane"
     NETWORK = "an insertion network, with a row in each lane"
     ROW = "a bar from the bests of groups, then a sort of what passes"
     POOL = "a pool of candidates behind a rising bar"
+    SORT = "a sort of the whole row"
+    CUTOFF = "a quickselect by weight"
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whole, and in memory."""
+        return self in (Method.ROW, Method.SORT, Method.CUTOFF)
 
 
 class Costs:
@@ -77,6 +86,7 @@ class Costs:
         hoisted = needed(lookups, places)
         read = {places[value]: value in hoisted for value in values if value in places}
         work = sum(_work(value) for value in values if value not in places)
+        scans = [value for value in values if isinstance(value, Scan) and value not in places]
         candidates: list[Axis | None] = [axis for axis in lanes if tile.extent(axis) != 1]
         costs: dict[Axis | None, float] = {}
         for lane in reversed(candidates or [None]):  # the innermost wins a tie
@@ -92,6 +102,7 @@ class Costs:
                 else:
                     times = self.vectors(place.index.axes, tile, lane) if is_hoisted else vectors
                     costs[lane] += times * self._access(place, tile, lane)
+            costs[lane] += SCAN * vectors * sum(lane in scan.over for scan in scans)
             if lane in bundle.over:
                 costs[lane] += FOLD * len(bundle.stages) * self.volume(bundle.kept, tile)
         return costs
@@ -105,10 +116,18 @@ class Costs:
     ) -> tuple[Axis | None, Method | None]:
         written = [places[store] for store in bundle.stores]
         sweeps = self.sweep(bundle, bundle.roots, written, places, tile, bundle.axes)
+        if any(isinstance(stage, Cutoff) for stage in bundle.stages):
+            return bundle.over[0], Method.CUTOFF
         topk = bundle.topk
         if topk is None or topk.k == 1:
             return min(sweeps, key=sweeps.__getitem__), Method.BEST if topk else None
         methods = [Method.POOL, *([] if is_streamed else [Method.ROW, Method.NETWORK])]
+        if (
+            not is_streamed
+            and topk.k == volume(topk.over)
+            and self.estimate(topk.k) >= SHORTEST_SORT
+        ):
+            methods = [Method.SORT]
         options = {
             (lane, method): cost + self._selecting(bundle, tile, lane, method)
             for lane, cost in (sweeps | {None: 2 * self.lanes * max(sweeps.values())}).items()
@@ -119,6 +138,8 @@ class Costs:
     def per_row(self, method: Method, length: int, k: int) -> float:
         if method is Method.NETWORK:
             return 1.5 * length * (k + 1) / self.lanes
+        if method is Method.SORT:
+            return 200 + 1.5 * length * math.log2(length)
         if method is Method.ROW:
             spills = length > 1 << 16  # so the second reading comes from further away
             return 200 + (20 + 160 / self.lanes) * k + (8 if spills else 3) * length / self.lanes
@@ -152,7 +173,7 @@ class Costs:
 
 
 def is_costly(value: Value) -> bool:
-    return isinstance(value, Map) and OPS[value.op].costly
+    return isinstance(value, Scan) or (isinstance(value, Map) and OPS[value.op].costly)
 
 
 def _work(value: Value) -> float:

@@ -1,9 +1,12 @@
 """Prints the loop IR as the body of one task."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 
-from lowering.ir import Dot, Stage
+from lowering.ir import Dot, Reduce, Scan, Stage
+from lowering.ir.dtypes import NAMES
 from lowering.loops import (
+    Advance,
     Finish,
     Loop,
     LoopKernel,
@@ -12,6 +15,7 @@ from lowering.loops import (
     Resume,
     RunLoop,
     Section,
+    Seed,
     Slots,
     Start,
     State,
@@ -21,10 +25,11 @@ from lowering.loops import (
 )
 from lowering.schedule import Block, Grid, Unrolled
 from lowering.sizes import Size, ceil_div, product
-from lowering.targets.cpu.accumulators import Accumulator, OnlineFold, accumulator_for
+from lowering.targets.cpu.accumulators import Accumulator, OnlineFold, Reduction
 from lowering.targets.cpu.product.printer import ProductPrinter
 from lowering.targets.cpu.product.thin import ThinSweep
 from lowering.targets.cpu.schedule import CpuSchedule
+from lowering.targets.cpu.searches import SEARCHES, headers_for
 from lowering.targets.cpu.staging import CpuSweep
 from lowering.targets.cpu.text import c_size
 
@@ -33,8 +38,10 @@ class Printer(ProductPrinter):
     def __init__(self, schedule: CpuSchedule, loops: LoopKernel) -> None:
         super().__init__(loops, schedule.held_as, schedule.products)
         self.keys: list[str] = []  # each says which tile a cached copy holds
+        self.kernel = loops.kernel
         self._schedule = schedule
         self._accumulators: dict[Stage, Accumulator] = {}
+        self._totals: dict[Seed, str] = {}
         self._slots: dict[Slots, str] = {}
 
     def locate_task(self, loops: LoopKernel) -> Size:
@@ -47,6 +54,12 @@ class Printer(ProductPrinter):
             text += f" * {level.constraint.size}" if level.constraint.size != 1 else ""
             self.code(f"const i64 {level.counter} = {text};")
         return product(counts)
+
+    @property
+    def headers(self) -> list[tuple[str, Mapping[str, object]]]:
+        """That the body needs, each with the macros to define before it."""
+        scans: list[tuple[str, dict[str, object]]] = [("scan.h", {})] if self.kernel.scans else []
+        return [*self.includes, *scans, *headers_for(self._accumulators.values())]
 
     def note(self, note: Note) -> None:
         self.code(f"// {note.text}")
@@ -95,12 +108,23 @@ class Printer(ProductPrinter):
             self.visit(section.body)
         self.lane = None
 
+    def seed(self, seed: Seed) -> None:
+        self._totals[seed] = self._new_total(seed.scan)
+
+    def advance(self, advance: Advance) -> None:
+        scan = advance.result.value
+        assert isinstance(scan, Scan)
+        total = self._totals[advance.seed] if advance.seed else self._new_total(scan)
+        step = f"{self._running(scan)}_{'along' if self.lane in scan.over else 'next'}"
+        terms = self.get(advance.source, self.held_as(scan))
+        self.assign(advance.result, f"{step}(&{total}, {terms})")
+
     def start(self, start: Start) -> None:
         state = start.state
         if isinstance(state.sweep, ThinSweep):
             self.start_block(state)
         elif not isinstance(state.stage, Dot):
-            self._accumulators[state.stage] = accumulator_for(state, self, self._schedule.costs)
+            self._accumulators[state.stage] = _kind_of(state)(state, self, self._schedule.costs)
             self._accumulators[state.stage].start(state)
 
     def resume(self, resume: Resume) -> None:
@@ -130,9 +154,24 @@ class Printer(ProductPrinter):
         elif not isinstance(finish.state.stage, Dot):
             self._accumulators[finish.state.stage].finish(*finish.windows)
 
+    def _running(self, scan: Scan) -> str:
+        return f"running_{scan.op}_{NAMES[self.held_as(scan)]}"
+
+    def _new_total(self, scan: Scan) -> str:
+        kind, name = self._running(scan), self.code.name("total")
+        self.code(f"{kind} {name} = {kind}_start();")
+        return name
+
     def _slot(self, state: State) -> str:
         assert state.slots
         if state.slots not in self._slots:
             kind = self._accumulators[state.stage].type
             self._slots[state.slots] = self.reserve("states", kind, state.slots.count)
         return f"{self._slots[state.slots]}[{c_size(state.slot)}]"
+
+
+def _kind_of(state: State) -> type[Accumulator]:
+    assert isinstance(state.sweep, CpuSweep)
+    if state.sweep.method:
+        return SEARCHES[state.sweep.method]
+    return Reduction if isinstance(state.stage, Reduce) else OnlineFold

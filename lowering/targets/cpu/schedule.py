@@ -8,7 +8,23 @@ from itertools import starmap
 
 import torch
 
-from lowering.ir import Axes, Axis, Carry, Dot, Kernel, Load, Stage, TopK, volume, walk, without
+from lowering.ir import (
+    Axes,
+    Axis,
+    Carry,
+    Cast,
+    Cutoff,
+    Dot,
+    Kernel,
+    Load,
+    Scan,
+    Stage,
+    TopK,
+    scans_used,
+    volume,
+    walk,
+    without,
+)
 from lowering.passes.bounds import INT32_MAX
 from lowering.refusal import Refusal
 from lowering.schedule import Grid, Indexing, Pass, Placement, Schedule, Tiling
@@ -80,6 +96,7 @@ def schedule_kernel(kernel: Kernel, machine: Machine, sizes: Sizes) -> list[CpuS
     whole = _schedule(kernel, machine, sizes)
     _check_row_size(whole)
     _check_repetition(whole)
+    _check_scans(whole)
     schedules = [whole]
     if cut := _cut_for_positions(kernel, machine, sizes) or _cut_for_threads(
         kernel, whole, machine
@@ -94,10 +111,7 @@ def schedule_kernel(kernel: Kernel, machine: Machine, sizes: Sizes) -> list[CpuS
 
 def _schedule(kernel: Kernel, machine: Machine, sizes: Sizes) -> CpuSchedule:
     kernel = with_folds_lowered(kernel, fusion_limits(machine), sizes)
-    is_wide = any(value.dtype == torch.float64 for value in kernel.values) or any(
-        stage.dtype == torch.int64 for stage in kernel.stages
-    )
-    costs = Costs(machine.vector_bytes // (8 if is_wide else 4), sizes, kernel.rows)
+    costs = Costs(machine.vector_bytes // (8 if _is_wide(kernel) else 4), sizes, kernel.rows)
     placement = Placement(kernel)
     bundles = all_bundles(placement)
     if not kernel.dots:
@@ -134,6 +148,23 @@ def _with_weights_packed(schedule: CpuSchedule) -> list[Kernel]:
     return []
 
 
+def _is_wide(kernel: Kernel) -> bool:
+    """Whether a register should hold 64-bit lanes. A running sum by itself takes two instead."""
+    sums = [scan for scan in kernel.scans if scan.op == "add"]
+    terms = (x for x in walk(sums, stop=lambda x: x not in sums) if isinstance(x, Cast | Scan))
+    doubles = {value for value in kernel.values if value.dtype == torch.float64}
+    return bool(doubles - set(terms)) or any(stage.dtype == torch.int64 for stage in kernel.stages)
+
+
+def _check_scans(schedule: CpuSchedule) -> None:
+    """A scan's total stays in registers, so it cannot wait for the next tile."""
+    placement = schedule.placement
+    for bundle in schedule.bundles:
+        is_tiled = not placement.tiled.isdisjoint((*bundle.reads, *bundle.stages))
+        if is_tiled and scans_used(bundle.roots):
+            raise Refusal("a scan cannot share a pass with a product or an online fold")
+
+
 def _check_row_size(schedule: CpuSchedule) -> None:
     """A small stage, such as the norms in a distance, must not make a whole matrix one row."""
     costs, rows = schedule.costs, schedule.kernel.rows
@@ -158,7 +189,9 @@ def _check_repetition(schedule: CpuSchedule) -> None:
 
 
 def _overflows(stage: Stage, sizes: Sizes) -> bool:
-    return isinstance(stage, TopK) and not sizes.at_most(volume(stage.over), INT32_MAX - 64)
+    return isinstance(stage, TopK | Cutoff) and not sizes.at_most(
+        volume(stage.over), INT32_MAX - 64
+    )
 
 
 def _cut_for_positions(kernel: Kernel, machine: Machine, sizes: Sizes) -> tuple[Axis, int] | None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lowering.ir import Axes, Axis, Gather, Kernel, Load, Value, walk, without
+from lowering.ir import Axes, Axis, Gather, Kernel, Load, Scan, Value, walk, without
 from lowering.passes.broadcast import unbroadcast
 from lowering.schedule import Constraint, Indexing, Place, Sweep, Vector
 from lowering.schedule.bundles import Bundle, ending_with
@@ -54,8 +54,10 @@ class Staging:
         self, order: Axes, lane: Axis | None, roots: Sequence[Value], **fields: Any
     ) -> CpuSweep:
         """It reads the places that lie across the lanes from copies that are turned round."""
-        reads, copies = {}, []
-        for value in (each for each in needed(roots, self.places) if each in self.places):
+        reads, copies, values = {}, [], needed(roots, self.places)
+        for scan in (each for each in values if isinstance(each, Scan) and each not in self.places):
+            order = ending_with(order, *without(order, without(scan.axes, scan.over)))
+        for value in (each for each in values if each in self.places):
             place = self.places[value]
             if lane and self.costs.transposes(place, self.tile, lane):
                 if (place, lane) not in self._turned:
@@ -107,6 +109,10 @@ class Staging:
         """Gives each gather from an on-chip result its place. Returns the copies that it takes."""
         copies = []
         for value in walk(roots):
+            scan = value.value if isinstance(value, Gather) else None
+            if isinstance(scan, Scan) and scan not in self.places:
+                copies.append(self.keep("scanned", scan, ending_with(scan.axes, *scan.over)))
+                self.places[scan] = filled(copies[-1])
             if (
                 isinstance(value, Gather)
                 and value not in self.places

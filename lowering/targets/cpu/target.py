@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from lowering.ir import Buffer, Dot, Kernel, TopK, Value, volume
+from lowering.ir import Buffer, Dot, Kernel, Value, volume
 from lowering.ir.dtypes import Number
 from lowering.loops import build_loops
 from lowering.schedule import Schedule
 from lowering.sizes import Sizes, product
 from lowering.targets.base import Target, provenance
-from lowering.targets.cpu.accumulators import Order
 from lowering.targets.cpu.expressions import splat
 from lowering.targets.cpu.machine import Extension, Machine
 from lowering.targets.cpu.printer import Printer
@@ -26,6 +25,7 @@ LARGE_PRODUCT = 128  # along every side
 class CpuTarget(Target):
     name = "cpu"
     longest_sort = None
+    sorts_masked_rows_quickly = True
     grouped_products = True
 
     def __init__(self, machine: Machine) -> None:
@@ -61,7 +61,6 @@ class CpuTarget(Target):
             + f"{element_name(buffer.dtype)} *restrict {label}"
             for buffer, label in kernel.buffer_names.items()
         ]
-        selections = (stage for stage in kernel.stages if isinstance(stage, TopK))
         return (
             environment(__package__)
             .get_template("kernel.c.j2")
@@ -70,8 +69,7 @@ class CpuTarget(Target):
                 provenance=provenance(kernel),
                 lanes=schedule.costs.lanes,
                 has_vpopcnt=Extension.VPOPCNT in self.machine.extensions,
-                includes=printer.includes,
-                orders=list(dict.fromkeys(map(Order.of, selections))),
+                includes=printer.headers,
                 axes=", ".join(f"{axis.name} < {c_size(axis.size)}" for axis in kernel.axes),
                 parameters=[*buffers, *(f"i64 {symbol}" for symbol in kernel.symbols)],
                 arguments=[*kernel.buffer_names.values(), *map(str, kernel.symbols)],

@@ -10,7 +10,21 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lowering.ir import SUM, Axes, Axis, Dot, Load, Map, Reduce, Stage, Value, volume, walk, without
+from lowering.ir import (
+    SUM,
+    Axes,
+    Axis,
+    Dot,
+    Load,
+    Map,
+    Reduce,
+    Stage,
+    Value,
+    scans_used,
+    volume,
+    walk,
+    without,
+)
 from lowering.passes.broadcast import unbroadcast
 from lowering.schedule import Block, Indexing, Place, Unrolled, Vector
 from lowering.schedule.bundles import Bundle, ending_with
@@ -112,7 +126,7 @@ def thin_sums(
 ) -> Thin | None:
     """The layout, if the bundle is nothing but products of matrices with vectors."""
     terms = [x.value for x in bundle.stages if isinstance(x, Reduce) and x.reducer is SUM]
-    if bundle.stores or not 0 < len(terms) == len(bundle.stages) <= MOST_SUMS:
+    if bundle.stores or not 0 < len(terms) == len(bundle.stages) <= MOST_SUMS or scans_used(terms):
         return None
     uses = Counter(x for value in needed(terms, places) for x in value.operands)
     if any(not isinstance(x, Map) or x.op != "mul" or x in places or uses[x] for x in terms):
