@@ -100,20 +100,42 @@ DEFINE_FLOAT(f64, vi64, INT64_MAX)
 #define polynomial(T, x, ...)                                                                     \
     horner_##T(x, (const T[]){__VA_ARGS__}, sizeof((const T[]){__VA_ARGS__}) / sizeof(T))
 
-// exp(x) = 2^n exp(r). The power is applied in two steps, so that results may be subnormal.
-INLINE vf32 exp_f32(vf32 x) {
-    x = clamp_f32(x, -104, 89);
+// exp(x) = 2^n y.
+typedef struct { vf32 y, n; vi32 power; } exponential;
+INLINE exponential split_exp(vf32 x) {
     const vf32 shifter = splat_f32(0x1.8p23f);  // adding it leaves a whole number in the low bits
     vf32 shifted = fma_f32(x, splat_f32(1.44269504f), shifter), n = shifted - shifter;
     vf32 r = fma_f32(n, splat_f32(2.12194440e-4f), fma_f32(n, splat_f32(-0.693359375f), x));
     vf32 y = polynomial(
         f32, r, 0.0013814558f, 0.00836873613f, 0.041668389f, 0.166665211f, 0.49999994f, 1, 1);
+    return (exponential){y, n, (vi32)shifted - (vi32)shifter};
+}
+
+// The power is applied in two steps, so that results may be subnormal.
+INLINE vf32 exp_f32(vf32 x) {
+    exponential e = split_exp(clamp_f32(x, -104, 89));
 #if AVX512
-    __asm__("vscalefps %1, %0, %0" : "+v"(y) : "v"(n));
-    return y;
+    __asm__("vscalefps %1, %0, %0" : "+v"(e.y) : "v"(e.n));
+    return e.y;
 #else
-    vi32 power = (vi32)shifted - (vi32)shifter, half = power >> 1;
-    return y * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
+    vi32 half = e.power >> 1;
+    return e.y * (vf32)((half + 127) << 23) * (vf32)((e.power - half + 127) << 23);
+#endif
+}
+
+// exp(x) for x <= 0, as a weight beside one of 1. Those too small to count are 0, since a subnormal
+// number takes some processors a hundred cycles to make, and as many each time it is used.
+INLINE vf32 weight_f32(vf32 x) {
+    const vf32 lowest = splat_f32(-80);
+#if AVX512
+    exponential e = split_exp(x);
+    uint16_t counts;
+    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(counts) : "v"(x), "v"(lowest));
+    __asm__("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(e.y) : "v"(e.n), "Yk"(counts));
+    return e.y;
+#else
+    exponential e = split_exp(larger_f32(lowest, x));
+    return e.y * (vf32)((e.power + 127) << 23 & ~(x < lowest));
 #endif
 }
 
