@@ -28,6 +28,17 @@ def shift(i: Integers, op: str, x: Limbs, places: Limbs, dtype: torch.dtype) -> 
     return x
 
 
+def field(i: Integers, x: Limbs, places: Limbs, mask: int) -> Limbs | None:
+    """`x >> places & mask` on the whole word, if no copy of the sign can reach the mask."""
+    is_word = len(x) == 2 and i.fits(x, torch.int32)
+    if not (is_word and 0 <= mask < BASE and mask.bit_length() + i.span(places)[1] <= 32):
+        return None
+    word, amount = i.pack(x, torch.int32), i.word(places[0])
+    shifted = i.f.apply("right_shift", word, amount, dtype=torch.int32)
+    masked = i.f.apply("bitwise_and", shifted, i.word(i.f.value(mask)), dtype=torch.int32)
+    return (i.f.bounded(masked, 0, mask),)
+
+
 def popcount(i: Integers, x: Limbs, dtype: torch.dtype) -> Limbs:
     if i.span(x)[0] < 0:
         *lower, top = i.resized(x, dtype.itemsize // 2)

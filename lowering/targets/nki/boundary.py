@@ -17,6 +17,12 @@ class Parameter:
     name: str
     outside: Buffer
     inside: Buffer  # a result has no gaps, and int64 is int32 where the values are known to fit
+    is_in_place: bool = False  # a result that is also an input
+
+    @property
+    def returned(self) -> str:
+        """The launcher's name for what the kernel returns."""
+        return f"{self.name}_changed" if self.is_in_place else self.name
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,15 +61,22 @@ class Parameter:
 
     @property
     def as_result(self) -> str:
-        """A view is detached, or autograd would not let the user write to it."""
-        text, shape = self.name, self.outside.shape
+        """A view is detached, or autograd would not let the user write to it.
+
+        A change in place is copied back, which does nothing where the kernel had the tensor itself.
+        """
+        text, shape = self.returned, self.outside.shape
         if words(self.inside.dtype) == 2:
             text = f"({text}[..., 1].long() << 32 | {text}[..., 0].long() & 0xFFFFFFFF)"
         elif self.outside.dtype == torch.int64:
             text += ".long()"
+        if self._dense_shape is None:
+            return f"{self.name}.copy_({text}.as_strided({shape}, {self.outside.strides}))"
         if not self._is_contiguous:
             text += f".permute({tuple(map(self._order.index, range(len(shape))))})"
         text += "" if shape else ".reshape(())"
+        if self.is_in_place:
+            return f"{self.name}.copy_({text})"
         if self.inside.strides != self.outside.strides:
             layout = f"{shape}, {self.outside.strides}, dtype={self.outside.dtype}"
             return f"{self.name}.new_empty_strided({layout}).copy_({text})"
@@ -87,10 +100,13 @@ class Parameter:
 
 def parameters(schedule: NkiSchedule) -> tuple[list[Parameter], list[Parameter]]:
     """The inputs and the outputs."""
-    inside = (*schedule.inputs, *schedule.layout.kernel.outputs)
-    pairs = zip(schedule.kernel.buffer_names.items(), inside, strict=True)
-    found = [Parameter(name, outside, buffer) for (outside, name), buffer in pairs]
-    return found[: len(schedule.inputs)], found[len(schedule.inputs) :]
+    kernel, names = schedule.kernel, schedule.kernel.buffer_names
+    inputs = zip(kernel.inputs, schedule.inputs, strict=True)
+    outputs = zip(kernel.outputs, schedule.layout.kernel.outputs, strict=True)
+    return (
+        [Parameter(names[outside], outside, inside) for outside, inside in inputs],
+        [Parameter(names[x], x, inside, x in kernel.inputs) for x, inside in outputs],
+    )
 
 
 def _fills_memory(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -32,6 +32,11 @@ class Frame:
     rolled: tuple[Level, ...] = ()  # their counters are tiles, and known only at run time
     is_shared_out: bool = False  # among the cores, by a loop around it
 
+    @property
+    def is_doubled(self) -> bool:
+        """Whether both cores do this work, though only one may write what comes of it."""
+        return not (self.is_shared_out or self.layout.is_repeatable)
+
 
 @dataclass(frozen=True)
 class Tile:

@@ -22,6 +22,8 @@ from lowering.ir import (
     Load,
     Reduce,
     Result,
+    Scan,
+    Scatter,
     Stage,
     Store,
     TopK,
@@ -36,6 +38,7 @@ from lowering.targets.nki.factors import in_own_layout
 from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite
 from lowering.targets.nki.instructions import Instruction, is_alias
 from lowering.targets.nki.layout import TileLayout, covered
+from lowering.targets.nki.regular import scattered_axes
 
 # NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
 MOST_UNROLLED = 16384
@@ -90,6 +93,13 @@ class Estimate:
         if not (is_in_place or isinstance(value, Const | Store | Result | Stage)):
             self._bytes[self._phase] += n * value.dtype.itemsize
         match value:
+            case Scatter(is_plain=False):
+                self._transfer(value, layout)
+                self._scatter(value)
+            case Scan(over, _, op):
+                passes, rows = 10 if op == "logaddexp" else 4, n // layout.width(over)
+                self._bytes[self._phase] += 2 * passes * n
+                self._work(Engine.vector, passes * n, 5 * (rows + n // 512))
             case Load() | Store():
                 self._transfer(value, layout)
             case Dot():
@@ -132,6 +142,8 @@ class Estimate:
         partition, index = layout.partition, access.index
         rows = min(PARTITIONS, layout.tiles[partition]) if partition else 1
         looked_up = tuple(axis for found in index.lookups for axis in found.axes)
+        if isinstance(access, Scatter):
+            looked_up = scattered_axes(access)
         transfers = layout.width(looked_up)
         free = layout.free(access.axes)
         is_transposed = isinstance(access, Load) and layout.is_transposed(access)
@@ -153,6 +165,20 @@ class Estimate:
             self._bytes[self._phase] += size // rows
         self._busy[Engine.dma] += self._times * max(seconds, transfers * costs.DMA_ISSUE_SECONDS)
         self._issued += self._times * (transfers + 5 * len(index.lookups))
+
+    def _scatter(self, scatter: Scatter) -> None:
+        """Follows the library's routines. Each transfer waits for the one before it."""
+        layout = self.layout
+        columns = layout.width(scattered_axes(scatter))
+        n = layout.width(scatter.axes) * scatter.dtype.itemsize // (4 * columns) + 1
+        steps = 0.0
+        if layout.partition in scatter.over:
+            steps = {None: 0.5, "add": 1.5}.get(scatter.combine, 7)
+        transfers = columns * (2 if scatter.combine else 1)
+        self._busy[Engine.sync] += self._times * transfers * 2 * costs.DMA_LATENCY_SECONDS
+        cycles = steps * (12 * PARTITIONS + 10 * n) + 5 * n
+        self._work(Engine.vector, columns * cycles, columns * int(16 * steps + 4))
+        self._bytes[self._phase] += 40 * n + 16 * PARTITIONS if scatter.combine else 0
 
     def _product(self, dot: Dot, loops: Axes) -> None:
         layout = self.layout

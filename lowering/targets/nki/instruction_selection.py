@@ -10,8 +10,9 @@ import torch
 from lowering import ir
 from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
 from lowering.ir.dtypes import HALVES, extremes
+from lowering.passes.broadcast import unbroadcast
 from lowering.refusal import Refusal
-from lowering.targets.nki import bits, functions
+from lowering.targets.nki import bits, functions, scans, tables
 from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.floats import Floats
 from lowering.targets.nki.instructions import (
@@ -23,7 +24,7 @@ from lowering.targets.nki.instructions import (
     words,
 )
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
-from lowering.targets.nki.regular import extent, without_gaps, without_limits
+from lowering.targets.nki.regular import extent, with_scattered_rows, without_gaps, without_limits
 
 Spans = Mapping[Buffer, tuple[int, int]]
 
@@ -59,10 +60,10 @@ def select_instructions(kernel: Kernel, spans: Spans) -> SelectedKernel:
     """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
     if any(extent(buffer) * words(buffer.dtype) >= 2**31 for buffer in kernel.buffer_names):
         raise Refusal("NKI counts in 32 bits, so a tensor has fewer than 2**31 elements")
-    selector = _Selector(without_limits(kernel), spans)
+    selector = _Selector(with_scattered_rows(without_limits(kernel)), spans)
     stores = tuple(map(selector.store, selector.kernel.stores))
     inputs = tuple(selector.narrowed.get(buffer, buffer) for buffer in kernel.inputs)
-    return SelectedKernel(replace(kernel, stores=stores), inputs, selector.result_spans)
+    return SelectedKernel(replace(selector.kernel, stores=stores), inputs, selector.result_spans)
 
 
 class _Selector:
@@ -76,6 +77,7 @@ class _Selector:
         self.f = Floats()
         self.i = Integers(self.f)
         self.searches: dict[Value, ir.TopK] = {}
+        self.tables = 0
         self.decisive = _decisive_values(kernel)
         self.results: dict[Value, Limbs] = {}
         for value in kernel.values:
@@ -85,12 +87,22 @@ class _Selector:
 
     def store(self, store: ir.Store) -> ir.Store:
         (buffer, index), x = without_gaps(store), self.results[store.value]
+        if isinstance(store, ir.Scatter):
+            return self._scatter(replace(store, buffer=buffer))
         if not _is_integer(buffer.dtype):
             return ir.Store(buffer, index, self.f.convert(x[0], buffer.dtype))
         if buffer.dtype == torch.int64 and self.i.fits(x, torch.int32):
             self.result_spans[store.buffer] = self.i.span(x)
             buffer = replace(buffer, dtype=torch.int32)
         return ir.Store(buffer, index, self.i.pack(x, buffer.dtype))
+
+    def _scatter(self, scatter: ir.Scatter) -> ir.Scatter:
+        x, dtype = self.results[scatter.value], scatter.dtype
+        if scatter.combine == "mul" and _is_integer(dtype):
+            raise Refusal("the chip multiplies in float32, which is exact only up to 2**24")
+        value = self.i.pack(x, dtype) if _is_integer(dtype) else self.f.convert(x[0], dtype)
+        when = scatter.when and self.results[scatter.when][0]
+        return replace(scatter, index=self._address(scatter), value=value, when=when)
 
     def _select(self, value: Value) -> Limbs:
         f, i, results = self.f, self.i, self.results
@@ -105,11 +117,15 @@ class _Selector:
                 return results[source]
             case ir.Cast(source, dtype):
                 return self._cast(source, dtype)
+            case ir.Map("where", (test, _, otherwise)) if self._is_never_negative(test, otherwise):
+                return results[otherwise]
             case ir.Map("where", (test, chosen, otherwise)):
                 (mask,), x, y = results[test], results[chosen], results[otherwise]
                 if _is_integer(value.dtype):
                     return i.where(mask, x, y)
                 return (f.where(mask, x[0], y[0], stored_as(value.dtype)),)
+            case ir.Map("and", (shifted, mask)) if field := self._field(shifted, mask):
+                return field
             case ir.Map("shl" | "shr" as op, (source, places)):
                 return bits.shift(i, op, results[source], results[places], value.dtype)
             case ir.Map("popcount", (source,)):
@@ -125,6 +141,10 @@ class _Selector:
                 if _is_integer(value.dtype):
                     return i.wrap(i.reduce(reducer, results[source], over), value.dtype)
                 return (f.reduce(reducer, results[source][0], over),)
+            case ir.Scan(_, source) if _is_integer(value.dtype):
+                return scans.integer_scan(i, value, results[source])
+            case ir.Scan(_, source):
+                return (scans.float_scan(f, value, results[source][0]),)
             case ir.TopK():
                 return self._topk(value)
             case ir.Positions(topk):
@@ -154,18 +174,29 @@ class _Selector:
             raise Refusal(NO_INT64)
         return self.i.unpack(self.f.intern(Numbering(index)), low, high)
 
-    def _load(self, load: ir.Load) -> Limbs:
+    def _address(self, access: ir.Load | ir.Scatter) -> Index:
+        index = access.index
+
         def variable(name: Axis | Value) -> Index:
             if isinstance(name, Axis):
                 return Index.of(name)
             # A lookup is in range, so however wide its type, it is small if the tensor is.
-            is_small = extent(load.buffer) <= EXACT * abs(load.index.lookups[name])
+            is_small = extent(access.buffer) <= EXACT * abs(index.lookups[name])
             return Index.of((self.i.as_float if is_small else self.i.single)(self.results[name]))
 
-        if load.index.lookups and min(load.index.strides.values(), default=0) < 0:
+        is_indirect = index.lookups or (isinstance(access, ir.Scatter) and not access.is_plain)
+        if is_indirect and min(index.strides.values(), default=0) < 0:
             raise Refusal("an indirect transfer cannot run backwards")
+        return index.substitute(variable)
+
+    def _load(self, load: ir.Load) -> Limbs:
+        spans = {found: self.i.span(self.results[found]) for found in load.index.lookups}
+        if gather := tables.as_gather(load, spans, self.kernel, f"t{self.tables}"):
+            self.tables += 1
+            self.results[gather.value] = self._select(gather.value)
+            return self._gather(gather)
         buffer = self.narrowed.get(load.buffer, load.buffer)
-        tile = self.f.intern(ir.Load(buffer, load.index.substitute(variable)))
+        tile = self.f.intern(ir.Load(buffer, self._address(load)))
         if load.dtype.is_floating_point:
             return (tile,)
         low, high = self.spans.get(load.buffer) or extremes(load.dtype)
@@ -176,7 +207,7 @@ class _Selector:
         if _is_integer(dtype):
             if source.dtype.is_floating_point:
                 if dtype == torch.int64:
-                    raise Refusal(NO_INT64)
+                    return self.i.of_whole(self.f.whole("trunc", x[0]))
                 if isinstance(source, ir.Map) and source.op == "round":
                     x = self.results[source.args[0]]
                 elif not (isinstance(source, ir.Map) and source.op in _ROUNDINGS):
@@ -233,6 +264,20 @@ class _Selector:
         if op in _NAMES:
             return (i.compare(_NAMES[op], x, y),)
         raise Refusal(f"the chip has no {op} of integers")
+
+    def _is_never_negative(self, test: Value, x: Value) -> bool:
+        """Whether this is the test that wraps a negative index around, of one that has no sign."""
+        if not (isinstance(test, ir.Map) and test.op == "lt" and test.args[0] is x):
+            return False
+        if not _is_integer(x.dtype):
+            return False
+        return self.i.span(self.results[x])[0] >= self.i.span(self.results[test.args[1]])[1]
+
+    def _field(self, shifted: Value, mask: Value) -> Limbs | None:
+        match unbroadcast(shifted), unbroadcast(mask):
+            case ir.Map("shr", (source, places)), ir.Const(number):
+                return bits.field(self.i, self.results[source], self.results[places], int(number))
+        return None
 
     def _product(self, dot: ir.Dot) -> Limbs:
         f, i = self.f, self.i

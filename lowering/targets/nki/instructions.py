@@ -9,7 +9,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Dot, Iota, Map, Piece, Positions, Previous, Reduce, Value
+from lowering.ir import Dot, Iota, Map, Piece, Positions, Previous, Reduce, Scan, Value
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
@@ -85,6 +85,17 @@ class IntegerDot(Dot):
     @cached_property
     def dtype(self) -> torch.dtype:
         return torch.int32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Running(Scan):
+    """A scan of values of any type into float32, or an exact sum of 32- or 64-bit integers."""
+
+    type: torch.dtype
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.type
 
 
 def is_alias(value: Value) -> bool:

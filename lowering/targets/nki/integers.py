@@ -5,6 +5,7 @@ tuple of limbs, lowest first: 16 unsigned bits each, and the signed rest in the 
 """
 
 from functools import reduce
+from itertools import pairwise
 
 import torch
 
@@ -47,6 +48,12 @@ class Integers:
         return (*lower, self.f.bounded(upper, low // BASE**top, high // BASE**top))
 
     def pack(self, x: Limbs, dtype: torch.dtype) -> Value:
+        if (
+            isinstance(x[0], Limb)
+            and x[0].value.dtype == dtype
+            and self._are_limbs_of(x, x[0].value)
+        ):
+            return x[0].value
         if len(x) == 1 and dtype == torch.int32 and x[0].dtype == torch.uint32:
             return self.f.apply("bits", x[0], dtype=dtype)
         if len(x) == 1 and dtype != torch.int64:
@@ -70,6 +77,18 @@ class Integers:
         fits = self.f.apply("less", self.f.apply("abs", x), 2.0**31)
         word = self.f.convert(self.f.where(fits, x, -(2.0**31)), torch.int32)
         return self.unpack(word, -(2**31), 2**31 - 1)
+
+    def of_whole(self, x: Value) -> Limbs:
+        """A whole float as int64. What does not fit gives the lowest, as on x86."""
+        f = self.f
+        x = f.where(f.apply("less", f.apply("abs", x), 2.0**63), x, -(2.0**63))
+        limbs = []
+        for _ in range(3):
+            upper = f.whole("floor", f.apply("multiply", x, 1 / BASE))
+            lower = f.apply("subtract", x, f.apply("multiply", upper, BASE))
+            limbs.append(f.bounded(lower, 0, BASE - 1))
+            x = upper
+        return (*limbs, f.bounded(x, -BASE // 2, BASE // 2 - 1))
 
     def wrap(self, x: Limbs, dtype: torch.dtype) -> Limbs:
         count = max(1, dtype.itemsize // 2)
@@ -140,20 +159,40 @@ class Integers:
         return self._carry(results)
 
     def reduce(self, reducer: Reducer, x: Limbs, over: Axes) -> Limbs:
-        if not self.fits(x, torch.int32):
-            raise Refusal(NO_INT64)
         if reducer is SUM:
-            count = volume(over)
-            sums = [self.f.reduce(SUM, limb, over) for limb in x]
-            for total, limb in zip(sums, x, strict=True):
-                self.f.bounded(total, *(end * count for end in self.span((limb,))))
-            return self._carry(sums)
-        top = self.f.reduce(reducer, x[-1], over)
-        if len(x) == 1:
-            return (top,)
-        loser = 0 if reducer is MAX else BASE - 1
-        contenders = self.f.where(self.f.apply("equal", x[1], top), x[0], loser)
-        return self.f.reduce(reducer, contenders, over), top
+            return self._sum(x, over)
+        f, loser = self.f, 0 if reducer is MAX else BASE - 1
+        best = [f.reduce(reducer, x[-1], over)]
+        is_level: Value | None = None  # with the best, in all the limbs above
+        for above, limb in pairwise(reversed(x)):
+            ties = f.apply("equal", above, best[0])
+            is_level = f.apply("logical_and", is_level, ties) if is_level else ties
+            best.insert(0, f.reduce(reducer, f.where(is_level, limb, loser), over))
+        return tuple(best)
+
+    def _sum(self, x: Limbs, over: Axes) -> Limbs:
+        """Limb by limb, or byte by byte where those sums would be too large for float32."""
+        f, count = self.f, volume(over)
+
+        def total(limb: Value) -> Value:
+            return f.bounded(f.reduce(SUM, limb, over), *(n * count for n in self.span((limb,))))
+
+        if all(self._within(limb, (EXACT - BASE * (len(x) > 1)) // count + 1) for limb in x):
+            return self._carry(list(map(total, x)))
+        sums: list[Value] = [f.value(0)]
+        for limb in x if self._within(x[-1], BASE) else self.resized(x, len(x) + 1):
+            upper, lower = map(total, self.divide(limb, 256))
+            carried, kept = self.divide(upper, 256)
+            own = f.apply("add", lower, f.apply("multiply", kept, 256))
+            sums[-1:] = f.apply("add", sums[-1], own), carried
+        return self._carry(sums)
+
+    def _are_limbs_of(self, x: Limbs, tile: Value) -> bool:
+        return len(x) == tile.dtype.itemsize // 2 and all(
+            isinstance(limb, Limb)
+            and (limb.value, limb.read_as.itemsize, limb.number) == (tile, 2, n)
+            for n, limb in enumerate(x)
+        )
 
     def _pairs(self, x: Limbs, y: Limbs) -> list[tuple[Value, Value]]:
         count = max(len(x), len(y))

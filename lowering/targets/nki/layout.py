@@ -7,6 +7,7 @@ along the free dimension, and a loop visits the pieces. So a reduction never cro
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 from lowering.ir import (
@@ -18,6 +19,7 @@ from lowering.ir import (
     Kernel,
     Load,
     Reduce,
+    Scatter,
     Store,
     TopK,
     Value,
@@ -30,6 +32,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.schedule import Phase, Placement
 from lowering.targets.nki.chips import CORES, MAX_SEARCH_WIDTH, PARTITIONS
 from lowering.targets.nki.factors import Factor, factors, in_own_layout, longest
+from lowering.targets.nki.regular import is_repeatable, scattered_axes
 
 MOST_FREE_AXES = 3
 MOST_LOOKUPS = 64  # in a tile's row: each takes a transfer of its own
@@ -56,8 +59,14 @@ class TileLayout:
         rows = sorted(self.kernel.rows, key=lambda axis: axis is self.partition)
         return self.looped(rows)
 
+    @cached_property
+    def is_repeatable(self) -> bool:
+        return is_repeatable(self.kernel)
+
     def may_share(self, axis: Axis) -> bool:
         """Whether the cores can take different pieces of a row axis."""
+        if any(axis in scatter.over for scatter in self.kernel.scatters):
+            return False
         # They must make the same trips, and those of a grouped product follow its rows' choices.
         return not any(dot.choice and axis in dot.choice.axes for dot in self.kernel.dots)
 
@@ -116,7 +125,8 @@ class TileLayout:
 
 def layouts(kernel: Kernel) -> Iterator[Iterator[TileLayout]]:
     """Families of layouts. Each goes from the widest tiles to the narrowest."""
-    dots, is_rowwise = kernel.dots, any(isinstance(value, Gather) for value in kernel.values)
+    dots, unpacked = kernel.dots, _gathered_rows(kernel)
+    is_rowwise = bool(kernel.rows) and len(unpacked) == len(kernel.rows)
     deepest = max((volume(dot.over) for dot in dots), default=0)
     for row in kernel.rows:
         if dots and all(row in _sides(dot) for dot in dots):
@@ -129,8 +139,8 @@ def layouts(kernel: Kernel) -> Iterator[Iterator[TileLayout]]:
             yield _family(kernel, row, packs_rows=False)
             if not is_rowwise and len(kernel.rows) > 1:
                 yield _family(kernel, row, packs_rows=True)
-            if not is_rowwise and row.size >= 2 * PARTITIONS:
-                yield _family(*_folded(kernel, row), packs_rows=True)
+            if row not in unpacked and (folded := _folded(kernel, row)):
+                yield _family(*folded, packs_rows=True)
     if not kernel.rows and not dots:
         yield _family(kernel, None, packs_rows=False)
 
@@ -140,20 +150,33 @@ def covered(value: Value) -> Axes:
     return (*value.value.axes, *value.over) if isinstance(value, Reduce | TopK) else value.axes
 
 
+def _gathered_rows(kernel: Kernel) -> Axes:
+    """A gather takes all that a partition holds as one row."""
+    sources = {a for value in kernel.values if isinstance(value, Gather) for a in value.value.axes}
+    return tuple(row for row in kernel.rows if row in sources)
+
+
 def _sides(dot: Dot) -> Axes:
     """The axes that can lie across the partitions of a product's result."""
     return dot.choice.axes if dot.choice else (*dot.left_axes, *dot.right_axes)
 
 
-def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis]:
+def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis] | None:
     """Deal a long row axis out to the partitions.
 
     Where it does not divide evenly, the stretches overlap: a few rows are computed twice, and
-    written twice with the same result.
+    written twice with the same result. If that would do harm, fewer partitions divide it evenly.
     """
-    stride = row.size // PARTITIONS
-    stretch = Axis(PARTITIONS, f"{row.name}_stretch")
-    within = Axis(row.size - stride * (PARTITIONS - 1), row.name, serial=row.serial)
+    if row.size < 2 * PARTITIONS or any(row in scatter.over for scatter in kernel.scatters):
+        return None
+    count = PARTITIONS
+    if not is_repeatable(kernel):
+        count = next(n for n in range(PARTITIONS, 0, -1) if row.size % n == 0)
+    if count == 1:
+        return None
+    stride = row.size // count
+    stretch = Axis(count, f"{row.name}_stretch")
+    within = Axis(row.size - stride * (count - 1), row.name, serial=row.serial)
     return _with_rows_as(kernel, row, Index({stretch: stride, within: 1})), stretch
 
 
@@ -164,7 +187,7 @@ def _stacked_families(kernel: Kernel, row: Axis) -> Iterator[Iterator[TileLayout
     """
     counts = range(math.ceil(row.size / PARTITIONS), row.size // (PARTITIONS // 2) + 1)
     count = next((n for n in counts if row.size // n + row.size % n <= PARTITIONS), 1)
-    if count < 2 * CORES:
+    if count < 2 * CORES or not is_repeatable(kernel):
         return
     stack = Axis(count, f"{row.name}_stack", serial=row.serial)
     within = Axis(row.size // count + row.size % count, row.name)
@@ -192,8 +215,7 @@ def _family(
     if fixed is None:
         return
     fixed |= given or {}
-    if not packs_rows:
-        fixed = dict.fromkeys(kernel.rows, 1) | fixed
+    fixed = dict.fromkeys(_gathered_rows(kernel) if packs_rows else kernel.rows, 1) | fixed
     searched = [a for s in kernel.stages if isinstance(s, TopK) for a in reversed(s.over)]
     columns = without(reversed(order), kernel.rows)
     by_priority = without(dict.fromkeys([*searched, *columns, *reversed(order)]), fixed)
@@ -204,11 +226,13 @@ def _family(
         for value, apart in computed
         if isinstance(value, Load)
     }
+    lookups |= {frozenset(scattered_axes(each)).difference([partition]) for each in kernel.scatters}
     searches = {
         frozenset(without(stage.axes, filter(None, [stage.rank, partition])))
         for stage in kernel.stages
         if isinstance(stage, TopK)
     }
+    searches |= {frozenset(each.axes).difference([partition], each.over) for each in kernel.scans}
     least = {s.over[-1]: s.k for s in kernel.stages if isinstance(s, TopK) and s.over}
     previous = None
     for width in WIDTHS:
@@ -251,6 +275,9 @@ def _fixed_tiles(
         if any(tiles.get(axis, 1) > 1 for axis in singly):
             return None
         tiles |= dict.fromkeys(singly, 1)
+    for axis in (axis for each in kernel.scatters if not each.combine for axis in each.over[:-1]):
+        if axis is partition or tiles.setdefault(axis, 1) > 1:  # the last write has to come last
+            return None
     for dot in kernel.dots:
         # The depth of a factor from other stages is cut as those are.
         if partition and not factors(dot, partition)[0].is_on_chip:
@@ -292,6 +319,8 @@ def _is_legal(layout: TileLayout, shapes: Iterable[frozenset[Axis]]) -> bool:
         sizes = [tiles[axis] for axis in shape if tiles[axis] > 1]
         if len(sizes) > MOST_FREE_AXES or math.prod(sizes) > MAX_SEARCH_WIDTH:
             return False
+    if not all(_writes_in_order(layout, each) for each in kernel.scatters if not each.combine):
+        return False
     searches = [stage for stage in kernel.stages if isinstance(stage, TopK)]
     for search in searches:
         # Each piece has to be a run of consecutive positions, and the first has to hold k.
@@ -303,6 +332,11 @@ def _is_legal(layout: TileLayout, shapes: Iterable[frozenset[Axis]]) -> bool:
             return False
     streamed = {layout.looped(search.over) for search in searches}
     return len(streamed) == len(set(map(frozenset, streamed)))
+
+
+def _writes_in_order(layout: TileLayout, scatter: Scatter) -> bool:
+    loops = (*layout.row_loops, *layout.looped(without(scatter.axes, layout.kernel.rows)))
+    return [axis for axis in loops if axis in scatter.over] == list(layout.looped(scatter.over))
 
 
 def _memory_order(kernel: Kernel) -> Axes:

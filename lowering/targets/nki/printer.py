@@ -1,15 +1,19 @@
 """Prints the loop IR as the body of an NKI kernel."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from lowering.ir import Buffer, Dot, Stage
 from lowering.loops import (
+    Advance,
     Fetch,
     Finish,
     Loop,
     LoopKernel,
     Note,
+    Put,
     Recall,
+    Seed,
     Start,
     Update,
     Write,
@@ -17,8 +21,9 @@ from lowering.loops import (
 )
 from lowering.schedule import Array, Vector
 from lowering.sizes import Size, as_python, is_static, symbol
-from lowering.targets.nki import transfers
-from lowering.targets.nki.code import Code
+from lowering.targets.nki import scans, scatters, transfers
+from lowering.targets.nki.boundary import parameters
+from lowering.targets.nki.code import Code, Tile
 from lowering.targets.nki.products import ProductPrinter
 from lowering.targets.nki.schedule import FactorTiles, NkiSchedule, Rolled
 from lowering.targets.nki.stages import row_summed, start_stage
@@ -31,9 +36,12 @@ class Printer(ProductPrinter):
         updates = [each for each in statements(loops.body) if isinstance(each, Update)]
         super().__init__(code, row_summed(updates, code), tf32)
         self._row_loops = schedule.program
-        buffers, names = (*schedule.inputs, *loops.kernel.outputs), schedule.kernel.buffer_names
-        self._names = dict(zip(buffers, names.values(), strict=True))
+        inputs, outputs = parameters(schedule)
+        self._names = {each.inside: each.name for each in (*inputs, *outputs)}
+        self._seeds: dict[Seed, Tile] = {}
         self._stages: dict[Stage, Any] = {}
+        for buffer, number in loops.kernel.fills.items():
+            scatters.fill(code, self._names[buffer], buffer, number)
 
     def note(self, note: Note) -> None:
         self.code(f"# {note.text}")
@@ -50,9 +58,11 @@ class Printer(ProductPrinter):
         step, span = constraint.size, code.settle(loop.level.span)
         if is_static(span) and span <= step:
             return self._body(loop, span, start=0)
-        first, stride = (symbol("core") * step, symbol("cores") * step) if shares else (0, step)
         # The cores must run the same rolled loops, so both take the last of an odd number of tiles.
         repeats_last = shares and -(-span // step) % 2 == 1 and _has_rolled_loop(loop)
+        if repeats_last and not code.frame.layout.is_repeatable:
+            shares = repeats_last = False
+        first, stride = (symbol("core") * step, symbol("cores") * step) if shares else (0, step)
         turn, start = (f"{counter}_turn", 0) if repeats_last else (counter, first)
         bounds = ", ".join(map(as_python, (start, span, stride)))
         with code.indented(f"for {turn} in range({bounds}):"):
@@ -73,6 +83,7 @@ class Printer(ProductPrinter):
         code, step, counter = self.code, loop.level.constraint.size, loop.level.counter
         trips, rest = divmod(loop.level.span, step)
         first, count = "0", str(trips)
+        shares &= trips % 2 == 0 or code.frame.layout.is_repeatable
         if shares:
             first, count = f"{trips // 2 * step} * core", f"({trips} + cores - 1) // cores"
         function, rolled = code.name(f"{counter}_body"), (*code.frame.rolled, loop.level)
@@ -113,7 +124,18 @@ class Printer(ProductPrinter):
         shape = code.shape(write.source.sequences)
         if set(tile.shape) != set(shape):
             tile = code.converted(tile, tile.dtype, shape)
-        transfers.store(code, self._names[memory], memory, write.window.address, tile)
+        with code.indented("if nl.program_id(0) == 0:") if code.frame.is_doubled else nullcontext():
+            transfers.store(code, self._names[memory], memory, write.window.address, tile)
+
+    def put(self, put: Put) -> None:
+        scatters.put(self.code, put, self._names[put.scatter.buffer], self.tiles)
+
+    def seed(self, seed: Seed) -> None:
+        self._seeds[seed] = scans.start(self.code, seed.scan, self.code.shape(seed.rows))
+
+    def advance(self, advance: Advance) -> None:
+        source = self.tiles[advance.source]
+        self.tiles[advance.result] = scans.advance(self.code, advance, source, self._seeds)
 
     def start(self, start: Start) -> None:
         if isinstance(start.state.stage, Dot):

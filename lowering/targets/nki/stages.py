@@ -99,18 +99,20 @@ class OnlineFold(StagePrinter):
     def __init__(self, state: State, printer: ElementwisePrinter) -> None:
         super().__init__(state, printer)
         assert isinstance(state.stage, Carry)
-        initial = state.stage.initial
-        self.tiles = [self.code.filled("state", torch.float32, self.kept, x) for x in initial]
+        self.tiles: list[Tile] = []
+        for number, initial in enumerate(state.stage.initial):
+            shape = self.code.shape({a: state.piece[a] for a in state.stage.axes_of(number)})
+            self.tiles.append(self.code.filled("state", torch.float32, shape, initial))
 
     def recall(self, number: int) -> Tile:
         """A copy, since `update` replaces the numbers one after another."""
-        tile = self.code.allocate("previous", torch.float32, self.kept)
+        tile = self.code.allocate("previous", torch.float32, self.tiles[number].shape)
         self.code.issue("tensor_copy", tile.name, self.tiles[number].name)
         return tile
 
     def update(self, *operands: Var) -> None:
         for tile, operand in zip(self.tiles, operands, strict=True):
-            view = self.code.view(self.printer.tiles[operand], self.kept)
+            view = self.code.view(self.printer.tiles[operand], tile.shape)
             self.code.issue("tensor_copy", tile.name, view)
 
     def result(self, value: Value) -> Tile:

@@ -1,6 +1,7 @@
 """Loads, stores and counts, printed from their addresses."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -49,30 +50,53 @@ def count(code: Code, stem: str, address: Address, shape: Shape, scale: int = 1)
     return tile
 
 
+def looked_up(
+    code: Code, buffer: Buffer, address: Address, shape: Shape, tiles: Mapping[Var, Tile]
+) -> Tile:
+    """The offsets of an indirect transfer, in words."""
+    scale = words(buffer.dtype)
+    offsets = count(code, "offsets", address, shape, scale)
+    for found, stride in address.lookups.items():
+        _add_multiple(code, offsets, tiles[found], stride * scale)
+    return offsets
+
+
+def indirect_pattern(code: Code, buffer: Buffer, address: Address, run: Shape) -> Pattern:
+    """Of what is transferred at each offset."""
+    return [(1, code.frame.partitions), *_pattern(code, address, run, words(buffer.dtype))[1:]]
+
+
+@contextmanager
+def each_column(
+    code: Code, offsets: Tile, tile: str, run: Shape, dtype: torch.dtype
+) -> Iterator[tuple[str, str]]:
+    """One transfer takes one offset for each partition. Yields those, and its piece of the tile."""
+    if not offsets.shape:
+        yield offsets.name, tile
+        return
+    width = product(run.values()) * words(dtype)
+    with code.indented(f"for column in range({as_python(offsets.width)}):"):
+        piece = call("nl.ds", as_python(symbol("column") * width), as_python(width))
+        yield f"{offsets.name}[:, nl.ds(column, 1)]", f"{tile}[:, {piece}]"
+
+
+def flat(name: str, buffer: Buffer) -> str:
+    """A run-time offset counts in steps of the tensor's first dimension."""
+    return f"{name}.reshape(({extent(buffer) * words(buffer.dtype)},))"
+
+
 def _load_indirectly(
     code: Code, name: str, buffer: Buffer, address: Address, shape: Shape, tiles: Mapping[Var, Tile]
 ) -> Tile:
-    """One transfer takes one offset for each partition, so there is one for each column of them."""
-    scale, looked_up = words(buffer.dtype), {a for found in address.lookups for a in found.axes}
-    picked = {axis: n for axis, n in shape.items() if axis in looked_up}
-    run = {axis: n for axis, n in shape.items() if axis not in looked_up}
-    offsets = count(code, "offsets", address, picked, scale)
-    for found, stride in address.lookups.items():
-        _add_multiple(code, offsets, tiles[found], stride * scale)
+    varying = {axis for found in address.lookups for axis in found.axes}
+    picked = {axis: n for axis, n in shape.items() if axis in varying}
+    run = {axis: n for axis, n in shape.items() if axis not in varying}
+    offsets = looked_up(code, buffer, address, picked, tiles)
     tile = code.allocate(f"{name}_tile", buffer.dtype, picked | run)
-    pattern = [(1, code.frame.partitions), *_pattern(code, address, run, scale)[1:]]
-
-    def fetch(destination: str, column: str) -> None:
-        source = call(f"{_flat(name, buffer)}.ap", text(pattern), vector_offset=column)
-        code.issue("dma_copy", destination, source)
-
-    if not picked:
-        fetch(tile.name, offsets.name)
-        return tile
-    width = product(run.values()) * scale
-    with code.indented(f"for column in range({as_python(offsets.width)}):"):
-        piece = call("nl.ds", as_python(symbol("column") * width), as_python(width))
-        fetch(f"{tile.name}[:, {piece}]", f"{offsets.name}[:, nl.ds(column, 1)]")
+    pattern = text(indirect_pattern(code, buffer, address, run))
+    with each_column(code, offsets, tile.name, run, buffer.dtype) as (column, piece):
+        source = call(f"{flat(name, buffer)}.ap", pattern, vector_offset=column)
+        code.issue("dma_copy", piece, source)
     return tile
 
 
@@ -114,14 +138,9 @@ def _window(code: Code, name: str, buffer: Buffer, address: Address, pattern: Pa
         terms = f"[{', '.join(counters)}]", str(list(counters.values())), str(-lowest)
         shift = options["scalar_offset"] = code.name("shift")
         code(f"{shift} = {call('run_time_offset', *terms)}")
-        name, start = _flat(name, buffer), normal(start + lowest)
+        name, start = flat(name, buffer), normal(start + lowest)
     return call(f"{name}.ap", text(pattern), offset=as_python(start), **options)
 
 
 def _last_start(rolled: Level) -> int:
     return (rolled.span // rolled.constraint.size - 1) * rolled.constraint.size
-
-
-def _flat(name: str, buffer: Buffer) -> str:
-    """A run-time offset counts in steps of the tensor's first dimension."""
-    return f"{name}.reshape(({extent(buffer) * words(buffer.dtype)},))"

@@ -1,0 +1,37 @@
+"""Lookups of single elements, which a small table serves on chip."""
+
+import pytest
+import torch
+
+from tests.nki.kernels import CONDITIONS, check, conditions, whole
+
+
+def bytes_through_a_table():
+    return (lambda table, x: table[x.long()].sum(1)), whole(256), whole(140, 48).byte()
+
+
+def scan_of_quantised_codes():
+    def fn(tables, codes):
+        books = torch.arange(tables.shape[1])
+        return tables[:, books, codes.long()].sum(-1).topk(3)
+
+    return fn, whole(5, 4, 16), torch.randint(16, (70, 4), dtype=torch.uint8)
+
+
+def gather_of_wide_integers():
+    return (
+        (lambda x, i: x.gather(1, i)),
+        torch.randint(2**40, (130, 9)),
+        torch.randint(9, (130, 20)),
+    )
+
+
+@pytest.mark.parametrize("condition", ["plain", "rolled-two-cores"])
+@pytest.mark.parametrize(
+    "program", [bytes_through_a_table, scan_of_quantised_codes, gather_of_wide_integers]
+)
+def test_equals_eager(program, condition):
+    with conditions(**CONDITIONS[condition]):
+        (kernel,) = check(*program(), exact=True).kernels
+    assert "nc_n_gather" in kernel.source
+    assert "vector_offset" not in kernel.source

@@ -1,0 +1,59 @@
+"""Scatters against eager: with repeated indices, on two cores, and in rolled loops."""
+
+import pytest
+import torch
+
+from tests.nki.kernels import CONDITIONS, awkward, check, conditions, whole
+
+
+def wide(*shape, dtype=torch.int64):
+    limits = torch.iinfo(dtype)
+    return torch.randint(limits.min, limits.max, shape, dtype=dtype)
+
+
+def reduced(how, base, values):
+    def fn(base, rows, values):
+        return base.scatter_reduce(0, rows[:, None].expand_as(values), values, how)
+
+    rows = torch.randint(len(base), (len(values),))
+    rows[torch.rand(len(rows)) < 0.5] = 3
+    return fn, base, rows, values
+
+
+def in_place(write, target, *args):
+    def fn(target, *args):
+        write(target, *args)
+        return args[0] + 1
+
+    return fn, target, *args
+
+
+SCATTERS = {
+    "sum": lambda: reduced("sum", whole(700, 30), awkward(650, 30)),
+    "sum of int64": lambda: reduced("sum", wide(700, 3), wide(650, 3)),
+    "maximum": lambda: reduced("amax", whole(700, 30), awkward(300, 30)),
+    "minimum of int64": lambda: reduced("amin", wide(700, 3), wide(300, 3)),
+    "last wins": lambda: (
+        lambda x, i, y: x.index_put((i,), y),
+        *(whole(700, 5), torch.randint(40, (3, 150)), whole(3, 150, 5)),
+    ),
+    "within rows": lambda: (
+        lambda i, y: torch.zeros(len(i), 2000).scatter_add(1, i, y),
+        *(torch.randint(9, (300, 40)), whole(300, 40)),
+    ),
+    "in place": lambda: in_place(
+        torch.Tensor.index_add_, whole(700, 30), 0, torch.randint(9, (650,)), whole(650, 30)
+    ),
+    "slice in place": lambda: in_place(
+        lambda x, y: x[:, 2:32].add_(y), whole(650, 100), whole(650, 30)
+    ),
+}
+SOME_SLOW = [pytest.param(c, marks=[] if "rolled" in c else pytest.mark.slow) for c in CONDITIONS]
+
+
+@pytest.mark.parametrize("condition", SOME_SLOW)
+@pytest.mark.parametrize("name", SCATTERS)
+def test_scatter(name, condition):
+    with conditions(**CONDITIONS[condition]):
+        report = check(*SCATTERS[name](), exact=True)
+    assert name == "slice in place" or "oob_mode.skip" in "".join(x.source for x in report.kernels)
