@@ -9,6 +9,7 @@ from functools import partial
 from lowering.ir import (
     Buffer,
     Carry,
+    Cutoff,
     Dot,
     Index,
     Previous,
@@ -285,10 +286,10 @@ class _Builder:
                     self.scopes.emit(Recall(result, state, each.number))
             self.scopes.emit(Update(state, tuple(map(operand, stage.updated))))
         else:
-            (source,) = stage.operands
-            operands, padding = (operand(source),), values.mask(stage.over)
-            rows = values.mask(without(source.axes, stage.over))
-            positions = values.address(Index.flat(stage.over)) if isinstance(stage, TopK) else None
+            operands, padding = tuple(map(operand, stage.operands)), values.mask(stage.over)
+            rows = values.mask(without(stage.operands[0].axes, stage.over))
+            selects = isinstance(stage, TopK | Cutoff)
+            positions = values.address(Index.flat(stage.over)) if selects else None
             self.scopes.emit(Update(state, operands, padding, rows, positions, is_survey))
 
     def _multiply(self, dot: Dot, state: State, values: Values) -> Multiply:
@@ -325,6 +326,8 @@ class _Builder:
 def _title(stage: Stage) -> str:
     if isinstance(stage, TopK):
         return f"the {'largest' if stage.largest else 'smallest'} {as_python(stage.k)}"
+    if isinstance(stage, Cutoff):
+        return "a cutoff"
     if isinstance(stage, Reduce):
         return stage.reducer.name
     return "a product" if isinstance(stage, Dot) else "an online fold"

@@ -16,17 +16,21 @@ from lowering.ir import (
     Carry,
     Cast,
     Const,
+    Cutoff,
     Dot,
     InRange,
     Map,
     Reduce,
+    Scan,
     Stage,
     TopK,
 )
 from lowering.ir.interpreter import AxisTensors, flat_memory, write_in_order
+from lowering.ir.scans import SCAN_OPS
 from lowering.ir.values import result_number
 from lowering.loops.nodes import (
     Address,
+    Advance,
     Compute,
     Count,
     Fetch,
@@ -42,6 +46,7 @@ from lowering.loops.nodes import (
     Resume,
     RunLoop,
     Section,
+    Seed,
     Spread,
     Start,
     State,
@@ -81,6 +86,7 @@ class _Run(Visitor, AxisTensors):
         self.vars: dict[Var, torch.Tensor] = {}
         self.states: dict[Stage, tuple[torch.Tensor, ...]] = {}
         self.slots: dict[object, tuple[torch.Tensor, ...]] = {}
+        self.totals: dict[Seed, torch.Tensor] = {}
         self.keys: dict[Section, int] = {}
 
     def note(self, statement: Statement) -> None:
@@ -152,6 +158,21 @@ class _Run(Visitor, AxisTensors):
         places = self._numbers(pick.address).clamp(0, row.shape[-1] - 1)
         self.vars[pick.result] = torch.take_along_dim(row, places[..., None], -1)[..., 0]
 
+    def seed(self, seed: Seed) -> None:
+        dtype = seed.scan.dtype
+        identity = SCAN_OPS[seed.scan.op].identity(dtype)
+        self.totals[seed] = torch.full(self._shape(seed.rows), identity, dtype=dtype)
+
+    def advance(self, advance: Advance) -> None:
+        scan, piece = advance.result.value, self.vars[advance.source]
+        assert isinstance(scan, Scan)
+        (dim,) = self.dims(scan.over)
+        terms = torch.cat((self.totals[advance.seed], piece), dim) if advance.seed else piece
+        running = SCAN_OPS[scan.op].reference(terms, dim).to(scan.dtype)
+        self.vars[advance.result] = running.narrow(dim, -piece.shape[dim], piece.shape[dim])
+        if advance.seed:
+            self.totals[advance.seed] = running.narrow(dim, -1, 1)
+
     def write(self, write: Write) -> None:
         if not any(map(self.sizes.value, write.repeats)):
             self._store(write.window, self.vars[write.source])
@@ -197,8 +218,8 @@ class _Run(Visitor, AxisTensors):
             reduced = stage.reducer.reference(piece, self.dims(stage.over), keepdim=True)
             combine = OPS[stage.reducer.combine].reference
             operands = (combine(self.states[stage][0], reduced.to(stage.dtype)),)
-        elif update.positions:  # a topk keeps all that it is shown, and ranks it at the end
-            shown = torch.broadcast_tensors(operands[0], self._numbers(update.positions), exists)
+        elif update.positions:  # a selection keeps all that it is shown, and ranks it at the end
+            shown = torch.broadcast_tensors(self._numbers(update.positions), exists, *operands)
             rows = [self.flatten(each, stage.over) for each in shown]
             seen = self.states[stage] or [row[..., :0] for row in rows]
             operands = tuple(torch.cat(pair, -1) for pair in zip(seen, rows, strict=True))
@@ -222,12 +243,16 @@ class _Run(Visitor, AxisTensors):
         stage = finish.state.stage
         found = self.states[stage]
         if isinstance(stage, TopK):
-            values, positions, exists = found
+            positions, exists, values = found
             if not positions[exists].view(-1, int(exists.sum(-1).max())).diff().gt(0).all():
                 raise AssertionError("a topk was shown its elements out of order")
             ranks = self.sizes.value(finish.state.piece[stage.rank].size) if stage.rank else 1
             order = self.ranking(stage, values, exists, ranks)[..., None]
             found = tuple(torch.take_along_dim(x, order, -1)[..., 0] for x in (values, positions))
+        if isinstance(stage, Cutoff):
+            length = self.sizes.value(stage.over[0].size)
+            _, exists, values, budgets, *weights = (each[..., :length] for each in found)
+            found = self.cut_off(stage, values, weights[0] if weights else exists, budgets[..., 0])
         for var in finish.results:
             self.vars[var] = found[result_number(var.value)]
         for window, result in zip(finish.windows, () if isinstance(stage, Dot) else found):

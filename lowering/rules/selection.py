@@ -1,5 +1,6 @@
 """The best of a row: topk, sort, and maxima with their positions."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -10,8 +11,7 @@ from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
 from lowering.sizes import Size
 
-LONGEST_INTEGER_ROW = 1 << 16
-FARTHEST_RANK = 128  # of a k-th value from either end, beyond which eager's algorithm wins
+FARTHEST_RANK = 128  # of a k-th value from either end, beyond which it is not worth a topk
 
 
 def _length(x: Operand, dim: int) -> Size:
@@ -40,9 +40,6 @@ def sort(
 ) -> tuple[Operand, Operand]:
     if (longest := b.target.longest_sort) and not b.sizes.at_most(_length(x, dim), longest):
         raise Refusal(f"a whole sort of more than {longest} values is faster in eager")
-    is_one_row = x.ndim == 1 and not x.dtype.is_floating_point
-    if is_one_row and not b.sizes.at_most(x.shape[0], LONGEST_INTEGER_ROW):
-        raise Refusal("eager sorts one long row of integers faster, on all its threads")
     return best(b, x, _length(x, dim), dim, descending)
 
 
@@ -52,14 +49,34 @@ def kthvalue(
 ) -> list[Operand]:
     if x.dtype == torch.bool or not (b.sizes.at_most(1, k) and b.sizes.at_most(k, _length(x, dim))):
         raise Refusal("k is out of range, or the values are booleans")
-    from_top = _length(x, dim) - k + 1
+    dim, from_top = x.dim(dim), _length(x, dim) - k + 1
     largest = not b.sizes.at_most(k, FARTHEST_RANK)
     if largest and not b.sizes.at_most(from_top, FARTHEST_RANK):
-        raise Refusal(f"a rank more than {FARTHEST_RANK} from both ends is faster in eager")
-    k = from_top if largest else k
-    found = best(b, x, k, dim, largest)
-    last = (b.narrow(each, x.dim(dim), k - 1, 1) if x.ndim else each for each in found)
+        last: Iterable[Operand] = b.cutoff(x, dim, False, b.scalar(k - 1, torch.int32))
+    else:
+        k = from_top if largest else k
+        found = best(b, x, k, dim, largest)
+        last = (b.narrow(each, dim, k - 1, 1) if x.ndim else each for each in found)
     return [b.reshape(each, b.result.shape) for each in last]
+
+
+def ties_with(x: Operand, value: Operand) -> Operand:
+    is_equal = x.apply("eq", value)
+    return is_equal | (_is_nan(x) & _is_nan(value)) if x.dtype.is_floating_point else is_equal
+
+
+def comes_after(x: Operand, dim: int, largest: bool, value: Operand, position: Operand) -> Operand:
+    """Whether a stable sort along `dim` puts each element after `value` at `position`."""
+    first, second = (value, x) if largest else (x, value)
+    is_worse = first > second
+    if x.dtype.is_floating_point:
+        is_worse = is_worse | (_is_nan(first) & ~_is_nan(second))
+    places = x.builder.places(x.shape[dim], x.ndim - dim - 1)
+    return is_worse | (ties_with(x, value) & (places > position.to(places.dtype)))
+
+
+def _is_nan(x: Operand) -> Operand:
+    return x.apply("ne", x)
 
 
 def _extreme(
