@@ -41,6 +41,11 @@ class Demand:
     def inputs_of(self, node: Node) -> list[Node]:
         return [] if node in self.sizes else node.all_input_nodes
 
+    def bypassed_in_vain(self) -> set[Node]:
+        """The nodes that patterns worked round, and that something needs all the same."""
+        bypassed = self._translation.bypassed
+        return {bypassed[tensor.stage] for tensor in self._reached if tensor.stage in bypassed}
+
     def results(self) -> set[Node]:
         """The nodes whose memory the caller receives."""
         found = set()

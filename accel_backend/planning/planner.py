@@ -40,9 +40,15 @@ def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
         node.meta["is_frozen"] = node.name in frozen
     withheld: dict[Node, str] = {}
     unfused: list[RefusedFusion] = []
+    unavoidable: set[Node] = set()
     while True:
-        translation = Translation(nodes, symbols, lambda device: runtimes[device].target, withheld)
+        translation = Translation(
+            nodes, symbols, lambda device: runtimes[device].target, withheld, unavoidable
+        )
         demand = Demand(nodes, translation)
+        if needed := demand.bypassed_in_vain():
+            unavoidable |= needed
+            continue
         partition = _partition(translation, demand, trials, frozen)
         newly_withheld = dict.fromkeys(_spilled_attention(partition, translation), LIBRARY)
         newly_withheld |= _to_withhold(partition, translation)

@@ -1,7 +1,7 @@
 """From an ATen graph to IR tensors, as far as there are rules and the target agrees."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,9 @@ class Translation:
         symbols: Symbols,
         target_for: Callable[[torch.device], Target],
         withheld: Mapping[Node, str],
+        unavoidable: Collection[Node] = (),
     ) -> None:
+        self._unavoidable = unavoidable
         self.symbols = symbols
         self.target_for = target_for
         self.node_of: dict[Origin, Node] = {}
@@ -51,6 +53,7 @@ class Translation:
         self.lowered: dict[Node, Any] = {}  # a Tensor, or a tuple with None for unused results
         self.refusals: dict[Node, str] = {}
         self.cuts: dict[Node, Any] = {}  # as patterns declare them
+        self.bypassed: dict[object, Node] = {}  # the stages that patterns mean to do without
         self.epoch: dict[Node, int] = {}
         self._now = 0
         self._in_memory: dict[Node, Tensor] = {}
@@ -142,7 +145,13 @@ class Translation:
         args, kwargs = lowered(self._without_empty_pieces(node)), lowered(node.kwargs)
         if b.destination:
             args = Operand(b, b.destination), *args[1:]
-        match = Match(node, lowered_nearby, lambda *cut: self.cuts.update({node: cut}))
+        match = Match(
+            node,
+            lowered_nearby,
+            lambda *cut: self.cuts.update({node: cut}),
+            lambda tensor: self.node_of[tensor.origin],
+            self._bypasses,
+        )
         reason = "only other forms of it have a rule"
         for pattern in PATTERNS.get(node.target, ()) if self._uses_patterns else ():
             try:
@@ -154,6 +163,12 @@ class Translation:
         if not (rule := rule_for(node.target)):
             raise Refusal(reason)
         return rule(b, *args, **kwargs)
+
+    def _bypasses(self, tensor: Tensor) -> bool:
+        node = self.node_of[tensor.origin]
+        if node not in self._unavoidable:
+            self.bypassed[tensor.stage] = node
+        return node not in self._unavoidable
 
     def _of_this_epoch(self, node: Node) -> Node:
         if self.epoch.get(node, self._now) != self._now and not is_size(node.meta["val"]):

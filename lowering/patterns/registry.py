@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from lowering.ir import Tensor
 from lowering.rules.registry import Rule, aten
 
 PATTERNS: dict[Any, list[Rule]] = {}
@@ -20,6 +21,10 @@ class Match:
     # Declares that only one end of each result is made: its dimension and length, whether it is the
     # front, and for each result whether zeros fill the rest.
     cut_short: Callable[[int, Any, bool, tuple[bool, ...]], None]
+    node_of: Callable[[Tensor], Node]  # that made the tensor
+    # Asks to work round the stage of a tensor. That pays only if nothing else needs the stage, so
+    # if something turns out to, the graph is translated again and the answer is no.
+    bypasses: Callable[[Tensor], bool]
 
     def users_of(self, result: int) -> list[Node]:
         picks = (user for user in self.node.users if user.target is operator.getitem)
