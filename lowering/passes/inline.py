@@ -63,10 +63,10 @@ def inline(outputs: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], sizes
         for first, second in attempt.wishes():
             classes.unite(first, second)
         if classes.changes == changes:
-            return Kernel(stores, _rows(stores), tuple(attempt.origins))
+            return Kernel(stores, independent_axes(stores), tuple(attempt.origins))
 
 
-def _rows(stores: Sequence[Store]) -> tuple[Axis, ...]:
+def independent_axes(stores: Sequence[Store]) -> tuple[Axis, ...]:
     shared = set.intersection(*(set(store.axes) for store in stores))
     for value in walk(stores):
         if isinstance(value, Stage):

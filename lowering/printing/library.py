@@ -15,7 +15,9 @@ def definitions(package: str, code: str) -> str:
     while found := pending & library.keys() - needed:
         needed |= found
         pending = set().union(*(library[name][1] for name in found))
-    return "".join(source for name, (source, _) in library.items() if name in needed).lstrip()
+    sources = [source for name, (source, _) in library.items() if name in needed]
+    # Constants go first, since a function's annotations may name those of a later file.
+    return "".join(sorted(sources, key=lambda source: source.startswith("\n"))).lstrip()
 
 
 @cache

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lowering.targets.nki import planning
-from tests.nki.kernels import CONDITIONS, INF, NAN, awkward, check, conditions, explain, whole
+from tests.nki.kernels import CONDITIONS, INF, NAN, awkward, check, conditions, whole
 
 
 def coin(*shape):
@@ -236,7 +236,7 @@ def test_a_result_in_another_layout_can_be_written_to():
     ("fn", "dtype", "reason"),
     [
         (lambda x: x.amax(1), torch.float64, "no float64"),
-        (lambda x: x.topk(2), torch.int64, "no int64"),
+        (lambda x: x.amax(1), torch.int64, "no int64"),
         (lambda x: x * x, torch.int64, "no int64"),
         (lambda x: x * x, torch.int32, "exact only up to"),
         (lambda x: x @ x, torch.int32, "integer matrices only of 8 bits"),
@@ -246,8 +246,3 @@ def test_a_result_in_another_layout_can_be_written_to():
 def test_what_the_chip_lacks_runs_in_eager_with_a_reason(fn, dtype, reason):
     (fallback,) = check(fn, whole(6, 6, dtype=dtype), eager=None).fallbacks
     assert reason in fallback.reason
-
-
-def test_a_k_beyond_sbuf_runs_in_eager():
-    (fallback,) = explain(lambda x: x.topk(9000), torch.zeros(1, 40_000)).fallbacks
-    assert "do not fit in SBUF" in fallback.reason

@@ -1,4 +1,4 @@
-"""The sorting network on rows in HBM, against a stable sort."""
+"""Sorts, a large k and cutoffs: the library's routines, and the kernels that are cut at them."""
 
 import ml_dtypes
 import numpy as np
@@ -6,11 +6,15 @@ import pytest
 import torch
 
 from lowering.printing.library import definitions
-from lowering.targets.nki import library
+from lowering.sizes import Sizes
+from lowering.targets.nki import estimate, library, planning
+from lowering.targets.nki.chips import Engine
+from tests.direct import capture, planned
+from tests.nki.kernels import awkward, check, conditions, whole
 from tests.nki.subset import check_subset
-from tests.nki.test_topk import IMPORTS, awkward_rows, either_end
+from tests.nki.test_topk import IMPORTS, awkward_rows, either_end, stable_order
 
-KERNEL = """
+KERNELS = """
 
 @nki.jit
 def best(x, rows, n, k, words, largest, parts, width, group):
@@ -21,8 +25,20 @@ def best(x, rows, n, k, words, largest, parts, width, group):
         data = (x, n, n, words)
         best_of_rows(results, places, data, new_counter(first), rows, largest, parts, width, group)
     return values, positions
+
+@nki.jit
+def cutoff(x, budget, weight, rows, n, is_weighted, largest, parts, width):
+    values = nl.ndarray((rows,), x.dtype, nl.shared_hbm)
+    positions = nl.ndarray((rows,), nl.int32, nl.shared_hbm)
+    results, places, budgets = (values, 1, 1, 1), (positions, 1, 1, 1), (budget, 1, 1, 1)
+    data, weights = (x, n, n, 1), [(weight, n, n, 1)] if is_weighted else []
+    first = new_counter(0)
+    cutoff_of_rows(results, places, data, budgets, weights, first, rows, largest, parts, width)
+    return values, positions
 """
-SOURCE = IMPORTS + definitions(library.__name__, "best_of_rows, new_counter") + KERNEL
+SOURCE = (
+    IMPORTS + definitions(library.__name__, "best_of_rows, cutoff_of_rows, new_counter") + KERNELS
+)
 
 
 def assert_sorts(runtime, x, k, largest, parts, width, group=1):
@@ -73,3 +89,71 @@ def test_types(nki_runtime, dtype, largest):
     else:
         x = awkward_rows(9, 15, dtype)
     assert_sorts(nki_runtime, x, 15, largest, 2, 8)
+
+
+@either_end
+@pytest.mark.parametrize("is_weighted", [True, False], ids=["weights", "ranks"])
+def test_cutoff(nki_runtime, is_weighted, largest):
+    rows, n, rng = 30, 75, np.random.default_rng(0)
+    x = awkward_rows(rows, n)
+    weight = rng.integers(0, 3, x.shape).astype(np.float32) if is_weighted else np.ones_like(x)
+    budget = rng.integers(0, 90, rows).astype(np.float32 if is_weighted else np.int32)
+    weight[-1] = np.nan  # which must not reach the other rows
+    arguments = (x.ravel(), budget, weight.ravel(), rows, n, is_weighted, largest, 4, 8)
+    values, positions = nki_runtime.run(nki_runtime.load(SOURCE).cutoff, *arguments)
+    for row, order in enumerate(stable_order(x, n, largest)[:-1]):
+        beyond = order[weight[row, order].cumsum() > budget[row]]
+        assert positions[row] == (beyond[0] if len(beyond) else n)
+        last = -np.inf if largest else np.nan
+        np.testing.assert_array_equal(values[row], x[row, beyond[0]] if len(beyond) else last)
+
+
+def sorted_softmax(x):
+    weights, order = (x * 2).sort(descending=True, stable=True)
+    return weights.softmax(-1), order + 1
+
+
+def median_and_place(x, places):
+    ordered, order = x.sort(stable=True)
+    return ordered[:, 10], order.gather(1, places)
+
+
+PROGRAMS = {
+    "alone": (lambda x: x.sort(stable=True), lambda: [awkward(5, 21)], 1),
+    "a slice": (lambda x: x[:, :18].topk(9), lambda: [awkward(5, 21).bfloat16()], 1),
+    "work around it": (sorted_softmax, lambda: [whole(2, 3, 21)], 3),
+    "down columns": (lambda x: x.sort(dim=0, stable=True), lambda: [awkward(21, 5)], 3),
+    "gathered": (median_and_place, lambda: [awkward(5, 21), torch.randint(21, (5, 3))], 3),
+    "int64": (lambda x: x.sort(stable=True), lambda: [whole(21).long() << 40], 1),
+    "flags": (lambda x: (x > 0).argsort(stable=True), lambda: [whole(5, 21)], 2),
+    "a rolled loop": (lambda x: x.argsort(stable=True), lambda: [whole(600, 4)], 1),
+}
+
+
+@pytest.mark.parametrize(("fn", "inputs", "most_kernels"), PROGRAMS.values(), ids=PROGRAMS)
+def test_a_kernel_is_cut_at_its_routine(fn, inputs, most_kernels, monkeypatch):
+    monkeypatch.setattr(planning, "LARGE_K", 1)
+    monkeypatch.setattr(
+        estimate.Estimate, "_search", lambda self, _: self._work(Engine.vector, 1e9)
+    )
+    with conditions(cores=2):
+        kernels = check(fn, *inputs()).kernels
+    assert sum("best_of_rows" in kernel.source for kernel in kernels) == 1
+    assert len(kernels) <= most_kernels
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "dtype"),
+    [
+        ((1, 40_000), 9000, torch.float32),
+        ((64, 65_536), 1024, torch.float32),
+        ((256, 4096), 4096, torch.float32),
+        ((256, 4096), 4096, torch.int64),
+        ((1, 600_000), 600_000, torch.float32),
+    ],
+)
+def test_long_rows_fit_the_smallest_chip(shape, k, dtype):
+    x = [torch.empty(shape, dtype=dtype)]
+    (launch,) = planned(capture(lambda x: x.topk(k), x), x, "nki").plan.launches
+    assert "best_of_rows" in launch.program.source
+    assert launch.runtime.inspect(launch.program, "trn1", Sizes()).sbuf_bytes

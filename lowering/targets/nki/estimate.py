@@ -218,7 +218,8 @@ class Estimate:
         rounds = math.ceil(k / 8)
 
         def scan(width: float) -> float:
-            return width + rounds * (2 * max(width, costs.MIN_CYCLES) + costs.MIN_CYCLES)
+            one_round = 2 * max(width, costs.MIN_CYCLES) + costs.MIN_CYCLES
+            return width + rounds * (one_round + 3 * costs.INSTRUCTION_CYCLES)
 
         cycles = min(scan(n), 2.5 * n + 2 * scan(math.sqrt(n * k)) + scan(k))
         is_merged = bool(layout.looped(topk.over))

@@ -1,12 +1,15 @@
-"""Chooses a kernel's layout, whether to split it, and which loops to roll."""
+"""Chooses a kernel's layout, whether to split it or to call a routine, and which loops to roll."""
 
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
-from lowering.ir import Axes, Axis, Buffer, Kernel, TopK, volume, without
+import torch
+
+from lowering.ir import Axes, Axis, Cutoff, Kernel, TopK, volume, without
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
 from lowering.schedule import Constraint, Placement, Tiling
@@ -15,36 +18,76 @@ from lowering.schedule.split import can_split, split
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.costs import LAUNCH_SECONDS
+from lowering.targets.nki.cutting import cut_at
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
 from lowering.targets.nki.instruction_selection import Spans, select_instructions
 from lowering.targets.nki.layout import TileLayout, layouts
+from lowering.targets.nki.routines import routine_for
 from lowering.targets.nki.schedule import NkiSchedule, Rolled, final_placement, schedule_of
 
-LIMITS = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16)
+LIMITS = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16, chains_products=True)
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
+LARGE_K = 64  # up to here, searching for eight at a time always wins
 _SHORTEST_SPLIT = 32
 _WIDTHS_TRIED = 4
 
 
-class _Choice(NamedTuple):
-    kernel: Kernel
-    inputs: tuple[Buffer, ...]
-    estimate: Estimate
+class _Launch(NamedTuple):
+    schedule: NkiSchedule
+    seconds: float
+    spans: Spans  # of all the narrow results so far
 
 
 def plan(kernel: Kernel, sizes: Sizes) -> list[NkiSchedule]:
+    return [launch.schedule for launch in _fastest(kernel, sizes, {})]
+
+
+def _fastest(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Launch]:
+    ways = [partial(_printed, kernels) for kernels in ([kernel], *_splits(kernel, sizes))]
+    if (number := _stage_for_a_routine(kernel)) is not None:
+        ways.insert(0, partial(_around_routine, kernel, number))
     plans, refusals = [], []
-    for kernels in ([kernel], *_splits(kernel, sizes)):
+    for way in ways:
         try:
-            plans.append(_choices([_without_folds(each, sizes) for each in kernels]))
+            plans.append(way(sizes, spans))
         except Refusal as refusal:
             refusals.append(refusal)
     if not plans:
         raise refusals[0]
-    best = min(plans, key=lambda each: sum(c.estimate.seconds + LAUNCH_SECONDS for c in each))
-    return [
-        schedule_of(c.kernel, c.inputs, c.estimate.layout, _constraints(c.estimate)) for c in best
-    ]
+    return min(plans, key=lambda launches: sum(x.seconds + LAUNCH_SECONDS for x in launches))
+
+
+def _stage_for_a_routine(kernel: Kernel) -> int | None:
+    """A cutoff needs one. A topk may gain by one, though its scores then go through memory."""
+    numbered = list(enumerate(kernel.stages))
+    cutoffs = (number for number, stage in numbered if isinstance(stage, Cutoff))
+    sorts = (
+        number
+        for number, stage in numbered
+        if isinstance(stage, TopK) and stage.k > (1 if stage.dtype == torch.int64 else LARGE_K)
+    )
+    return next(chain(cutoffs, sorts), None)
+
+
+def _around_routine(kernel: Kernel, number: int, sizes: Sizes, spans: Spans) -> list[_Launch]:
+    before, alone, after = cut_at(kernel, number)
+    launches = _fastest(before, sizes, spans) if before else []
+    spans = launches[-1].spans if launches else spans
+    routine = routine_for(alone, spans)
+    spans = {**spans, **routine.spans}
+    launches.append(_Launch(routine, routine.tiles.seconds, spans))
+    return launches + (_fastest(after, sizes, spans) if after else [])
+
+
+def _printed(kernels: list[Kernel], sizes: Sizes, spans: Spans) -> list[_Launch]:
+    launches = []
+    for kernel in (_without_folds(each, sizes) for each in kernels):
+        selected = select_instructions(kernel, spans)
+        spans = {**spans, **selected.spans}
+        estimate = _best_layout(selected.kernel)
+        schedule = schedule_of(kernel, selected.inputs, estimate.layout, _constraints(estimate))
+        launches.append(_Launch(schedule, estimate.seconds, spans))
+    return launches
 
 
 def _without_folds(kernel: Kernel, sizes: Sizes) -> Kernel:
@@ -66,16 +109,6 @@ def _splits(kernel: Kernel, sizes: Sizes) -> list[list[Kernel]]:
     return [kernels for kernels in found if 1 < len(kernels) <= most_kernels]
 
 
-def _choices(kernels: list[Kernel]) -> list[_Choice]:
-    spans: Spans = {}
-    choices = []
-    for kernel in kernels:
-        selected = select_instructions(kernel, spans)
-        spans = {**spans, **selected.spans}
-        choices.append(_Choice(kernel, selected.inputs, _best_layout(selected.kernel)))
-    return choices
-
-
 def _best_layout(kernel: Kernel) -> Estimate:
     found: list[Estimate] = []
     for family in layouts(kernel):
@@ -87,9 +120,6 @@ def _best_layout(kernel: Kernel) -> Estimate:
         return min(found, key=lambda estimate: estimate.seconds)
     if any(set(kernel.rows).isdisjoint((*d.left_axes, *d.right_axes)) for d in kernel.dots):
         raise Refusal("the product would have to be reduced across partitions")
-    k = max((stage.k for stage in kernel.stages if isinstance(stage, TopK)), default=0)
-    if k > 1024:
-        raise Refusal(f"the best {k} of each row do not fit in SBUF beside the row")
     raise Refusal("no tiling suits all its stages and fits in SBUF")
 
 

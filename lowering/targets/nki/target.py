@@ -16,6 +16,7 @@ from lowering.targets.nki.instructions import Instruction
 from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.planning import LIMITS, plan
 from lowering.targets.nki.printer import Printer
+from lowering.targets.nki.routines import RoutineSchedule
 from lowering.targets.nki.schedule import NkiSchedule
 from lowering.templates import environment
 
@@ -24,6 +25,7 @@ class NkiTarget(Target):
     name = "nki"
     limits = LIMITS
     static_shapes = True
+    longest_sort = None
     grouped_products = True
 
     def __init__(self, tf32: bool = False) -> None:
@@ -37,21 +39,28 @@ class NkiTarget(Target):
 
     def emit(self, schedule: Schedule, name: str) -> str:
         assert isinstance(schedule, NkiSchedule)
-        loops = build_loops(schedule)
-        printer = Printer(schedule, loops, self._tf32)
-        printer.visit(loops.body)
-        calls = [*printer.code.lines, *["write_flags"] * _is_checked(schedule)]
+        is_routine = isinstance(schedule, RoutineSchedule)
+        body = self._body(schedule)
+        calls = [*body, *["write_flags"] * _is_checked(schedule)]
         return _render(
             "kernel",
             schedule,
             name=name,
             provenance=provenance(schedule.kernel),
             routines=definitions(library.__name__, "\n".join(calls)),
-            is_shared_out=bool(schedule.layout.row_loops),
+            is_shared_out=is_routine or bool(schedule.layout.row_loops),
             valid=VALID,
             axes=_describe_axes(schedule.layout),
-            body=printer.code.lines,
+            body=body,
         )
+
+    def _body(self, schedule: NkiSchedule) -> list[str]:
+        if isinstance(schedule, RoutineSchedule):
+            return schedule.body()
+        loops = build_loops(schedule)
+        printer = Printer(schedule, loops, self._tf32)
+        printer.visit(loops.body)
+        return printer.code.lines
 
 
 def launchable(program: Program, device: str, cores: int) -> str:

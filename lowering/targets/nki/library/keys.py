@@ -23,6 +23,12 @@ def bits_for(count: int) -> int:
     return bits
 
 
+def key_bits(data: nl.NkiTensor, width: int, n: int) -> int:
+    """The length of the string, for a tile of `width` elements from rows of `n`."""
+    ends = _field_ends(data, len(_limbs(_bits_of(data) if _is_float(data) else data, width)), n)
+    return ends[len(ends) - 1]
+
+
 def to_words(
     data: nl.NkiTensor, positions: nl.NkiTensor, is_padding: nl.NkiTensor, n: int, largest: bool
 ) -> list[nl.NkiTensor]:

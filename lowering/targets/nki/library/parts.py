@@ -43,6 +43,14 @@ def load_chunk(tile: nl.NkiTensor, source: Rows, spread: Spread, start: int) -> 
         nisa.dma_copy(tile[:, 0 : window.shape[1]], window, oob_mode=nisa.oob_mode.skip)
 
 
+def loaded_chunk(source: Rows, spread: Spread, start: int, width: int) -> nl.NkiTensor:
+    """Padded with zeros."""
+    tile = nl.ndarray((128, width * source[3]), source[0].dtype)
+    nisa.memset(tile, 0, engine=nisa.engine.gpsimd)
+    load_chunk(tile, source, spread, start)
+    return tile
+
+
 def store_chunk(target: Rows, tile: nl.NkiTensor, spread: Spread, start: int) -> None:
     for window in _windows(target, spread, start, tile.shape[1] // target[3]):
         nisa.dma_copy(window, tile[:, 0 : window.shape[1]], oob_mode=nisa.oob_mode.skip)

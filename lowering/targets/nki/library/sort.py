@@ -23,6 +23,7 @@ from lowering.targets.nki.library.parts import (
     Rows,
     Spread,
     load_chunk,
+    loaded_chunk,
     numbered,
     row_offsets,
     spread_rows,
@@ -67,7 +68,7 @@ def best_of_rows(
         if group > 1:
             words = _member_words(data, positions, spread, start, width, group, largest)
         else:
-            words = _element_words(data, spread, start, width, largest)
+            words = element_words(data, spread, start, width, largest)
         best = _with_chunk(best, words, k, spread)
     _store_best(values, positions, _best_block(best, k, spread), 0, n, spread, largest)
 
@@ -90,12 +91,11 @@ def _best_block(words: Words, k: int, spread: Spread) -> Words:
     return words
 
 
-def _element_words(data: Rows, spread: Spread, start: int, width: int, largest: bool) -> Words:
-    tile = nl.ndarray((128, width * data[3]), data[0].dtype)
-    nisa.memset(tile, 0, engine=nisa.engine.gpsimd)
-    load_chunk(tile, data, spread, start)
+def element_words(data: Rows, spread: Spread, start: int, width: int, largest: bool) -> Words:
     positions, is_padding = numbered(spread, start, width, data[2])
-    return to_words(tile, positions, is_padding, data[2], largest)
+    return to_words(
+        loaded_chunk(data, spread, start, width), positions, is_padding, data[2], largest
+    )
 
 
 def _group_words(
@@ -145,7 +145,7 @@ def _sorted_runs(data: Rows, spread: Spread, width: int, largest: bool) -> Words
     levels = bits_for(data[2]) - bits
     runs: Words = []
     for i in range(2**levels):
-        words = _element_words(data, spread, i * 2**bits, width, largest)
+        words = element_words(data, spread, i * 2**bits, width, largest)
         for _ in range(len(runs), len(words)):
             runs.append(nl.ndarray((2**levels, 128, width), nl.float32, nl.private_hbm))
         _store_run(runs, i, sort_blocks(words, bits, 1 - i % 2, uppers))
