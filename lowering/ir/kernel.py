@@ -12,6 +12,7 @@ from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, ordered
 from lowering.ir.tensors import Origin
 from lowering.ir.values import (
+    UNSET,
     Buffer,
     Carry,
     Dot,
@@ -102,7 +103,8 @@ class Kernel:
     @property
     def fills(self) -> dict[Buffer, Number]:
         """What some of those hold before the first store."""
-        return {each.buffer: each.start for each in self.scatters if each.start is not None}
+        starts = {each.buffer: each.start for each in self.scatters}
+        return {buffer: x for buffer, x in starts.items() if x is not None and x is not UNSET}
 
     @cached_property
     def buffer_names(self) -> dict[Buffer, str]:

@@ -119,6 +119,14 @@ class Store(Value):
     value: Value
 
 
+class _Unset(int):
+    def __repr__(self) -> str:
+        return "unset"
+
+
+UNSET = _Unset()  # a start that nobody will read, so that nothing need be written
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Store):
     """Writes some elements of a buffer, and leaves the others as they are.

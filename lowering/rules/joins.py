@@ -1,10 +1,12 @@
 """Tensors put together from pieces: `cat`, padding, and writing into a slice."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+from lowering.ir import Cast, Const, Iota, Read, Tensor
+from lowering.ir.values import UNSET
 from lowering.refusal import Refusal
 from lowering.rules.builder import Builder, replaced
 from lowering.rules.indexing import take
@@ -14,7 +16,10 @@ from lowering.rules.scalars import held
 from lowering.rules.views import from_front, slice_bounds
 from lowering.sizes import Size, exact_quotient, is_static, normal, product
 
-MOST_PIECES = 4  # every piece is computed for every element
+# A select computes every piece for every element, and in return fuses with what reads it.
+FEW_PIECES = 4
+MOST_PIECES = 16  # of a select in a small tensor, or of small pieces that each take a launch
+SMALL = 1 << 16  # elements times pieces
 LONGEST_UNEVEN = 256  # uneven pieces are looked up element by element, which suits short rows
 
 
@@ -31,18 +36,62 @@ def stack(b: Builder, tensors: Sequence[Operand], dim: int = 0) -> Operand:
 
 
 def join(b: Builder, pieces: Sequence[Operand], dim: int) -> Operand:
+    """By a select where that is cheap, and otherwise by writing each piece in its place."""
+    if joined := _selected(b, pieces, dim):
+        return joined
+    *starts, length = accumulate((x.shape[dim] for x in pieces), initial=0)
+    shape = replaced(pieces[0].shape, dim, normal(length))
+    if len(pieces) > MOST_PIECES and b.sizes.hint(product(shape)) < SMALL * len(pieces):
+        raise Refusal(f"eager joins more than {MOST_PIECES} small pieces faster")
+    joined = b.define(shape, lambda _: Const(UNSET, pieces[0].dtype))
+    for piece, start in zip(pieces, starts):
+        joined = _written(b, joined, piece, {dim: (start, 1)})
+        b.spare = joined.tensor
+    return joined
+
+
+def _selected(b: Builder, pieces: Sequence[Operand], dim: int) -> Operand | None:
+    if len(pieces) == 1:
+        return pieces[0]
     lengths = [x.shape[dim] for x in pieces]
     static = all(map(is_static, lengths))
     unit = math.gcd(*lengths) if static else min(lengths, key=b.sizes.hint)
     counts: list[Size] = [exact_quotient(length, unit) for length in lengths]
-    if len(pieces) == 1:
-        return pieces[0]
-    if all(isinstance(count, int) for count in counts) and sum(counts) <= MOST_PIECES:
+
+    def affords(count: int) -> bool:
+        work = count * sum(x.tensor.numel for x in pieces)
+        return count <= FEW_PIECES or (count <= MOST_PIECES and b.sizes.hint(work) <= SMALL)
+
+    if all(isinstance(count, int) for count in counts) and affords(sum(counts)):
         units = [b.narrow(x, dim, i * unit, unit) for x, n in zip(pieces, counts) for i in range(n)]
         return _merged(b, _stacked(b, units, dim), dim)
-    if len(pieces) <= MOST_PIECES and static and sum(lengths) <= LONGEST_UNEVEN:
-        return _join_uneven(b, pieces, dim)
-    raise Refusal("joining many pieces, or long and uneven ones, is faster in eager")
+    is_short = static and sum(lengths) <= LONGEST_UNEVEN
+    return _join_uneven(b, pieces, dim) if is_short and affords(len(pieces)) else None
+
+
+def _written(
+    b: Builder, x: Operand, piece: Operand, slices: Mapping[int, tuple[Size, Size]]
+) -> Operand:
+    """`x` with the piece written into it. Some dimensions have a start and a step."""
+
+    def places(dim: int, start: Size, step: Size) -> Operand:
+        shape = (piece.shape[dim], *[1] * (x.ndim - dim - 1))
+        return b.define(shape, lambda position: Iota(position[0] * step + start))
+
+    dims = [places(dim, *slices[dim]) if dim in slices else dim for dim in range(x.ndim)]
+    return b.scatter(x, piece.shape, dims, piece, is_distinct=True)
+
+
+def _is_repeated(tensor: Tensor, dim: int) -> bool:
+    """Whether it is plain to see that all the slices along `dim` are the same."""
+    axis, body = tensor.axes[dim], tensor.body
+    body = body.value if isinstance(body, Cast) else body
+    if axis.size == 1 or (isinstance(body, Const | Read) and axis not in body.axes):
+        return True
+    if not isinstance(body, Read) or body.shape != body.tensor.shape:
+        return False
+    moved = [d for d, index in enumerate(body.index) if axis in index.axes]
+    return all(_is_repeated(body.tensor, d) for d in moved)
 
 
 def _stacked(b: Builder, pieces: Sequence[Operand], dim: int) -> Operand:
@@ -64,8 +113,8 @@ def _join_uneven(b: Builder, pieces: Sequence[Operand], dim: int) -> Operand:
     places = b.iota(total)
 
     def stretched(x: Operand, start: int) -> Operand:
-        if x.shape[dim] == 1:
-            return x
+        if _is_repeated(x.tensor, dim):
+            return b.narrow(x, dim, 0, 1)
         nearest = (places - start).apply("maximum", 0).apply("minimum", x.shape[dim] - 1)
         return take(b, x, {dim: nearest})
 
@@ -90,14 +139,22 @@ def slice_scatter(
     start, length = slice_bounds(b, x.shape[dim], start, end, step)
     _check_shape(b, source, replaced(x.shape, dim, length))
     source = source.to(x.dtype)
-    if step == 1:
-        after = normal(x.shape[dim] - start - length)
-        pieces = [b.narrow(x, dim, 0, start), source, b.narrow(x, dim, start + length, after)]
-        return join(b, [each for each in pieces if b.sizes.at_most(1, each.shape[dim])], dim)
-    if not b.sizes.equal(length * step, x.shape[dim]):
-        raise Refusal("a slice with a step must span the whole dimension")
-    phases = b.reshape(x, replaced(x.shape, dim, length, step))
-    return _merged(b, select_scatter(b, phases, source, dim + 1, start), dim)
+    end = normal(start + length * step)
+    if step != 1:
+        if not b.sizes.equal(length * step, x.shape[dim]):
+            return _written(b, x, source, {dim: (start, step)})
+        phases = b.reshape(x, replaced(x.shape, dim, length, step))
+        return _merged(b, select_scatter(b, phases, source, dim + 1, start), dim)
+    if length != x.shape[dim] and _is_repeated(source.tensor, dim):
+        places = b.places(x.shape[dim], x.ndim - dim - 1)
+        return b.where(places.apply("ge", start) & (places < end), b.narrow(source, dim, 0, 1), x)
+    around = b.narrow(x, dim, 0, start), b.narrow(x, dim, end, normal(x.shape[dim] - end))
+    joined = _selected(b, _not_empty(b, (around[0], source, around[1]), dim), dim)
+    return joined or _written(b, x, source, {dim: (start, 1)})
+
+
+def _not_empty(b: Builder, pieces: Sequence[Operand], dim: int) -> list[Operand]:
+    return [each for each in pieces if b.sizes.at_most(1, each.shape[dim])]
 
 
 @rule(aten.select_scatter.default)
@@ -128,13 +185,19 @@ def select_backward(b: Builder, gradient: Operand, shape: Sequence[Size], *where
 
 @rule(aten.constant_pad_nd.default)
 def pad(b: Builder, x: Operand, widths: Sequence[Size], value: Any = 0) -> Operand:
-    filler = held(b, value, x.dtype)
+    filler, fronts = held(b, value, x.dtype), {}
     for dim, *ends in zip(reversed(range(x.ndim)), widths[::2], widths[1::2]):
         front, back = (0 if b.sizes.at_most(0, width) else -width for width in ends)
-        pieces = [b.expand(filler, replaced(x.shape, dim, width)) for width in ends]
-        pieces.insert(1, b.narrow(x, dim, front, normal(x.shape[dim] - front - back)))
-        x = join(b, [each for each in pieces if b.sizes.at_most(1, each.shape[dim])], dim)
-    return x
+        x = b.narrow(x, dim, front, normal(x.shape[dim] - front - back))
+        before, after = (b.expand(filler, replaced(x.shape, dim, width)) for width in ends)
+        if joined := _selected(b, _not_empty(b, (before, x, after), dim), dim):
+            x = joined
+        else:
+            fronts[dim] = normal(ends[0] + front), 1
+    padding = b.expand(filler, b.result.shape)
+    if not all(b.sizes.at_most(1, length) for length in x.shape):
+        return padding
+    return _written(b, padding, x, fronts) if fronts else x
 
 
 @rule(aten.repeat.default)
