@@ -51,7 +51,7 @@ def measure(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], sampled: int
 
         def observe(kind: str, program: int, argument: int, offsets: np.ndarray) -> None:
             distinct = np.unique(offsets)
-            moved[kind] += distinct.size * args[argument].itemsize
+            moved["load" if kind == "load" else "store"] += distinct.size * args[argument].itemsize
             if args[argument].data_ptr() == largest.data_ptr():
                 loads[program].append(distinct)
 

@@ -92,7 +92,7 @@ def _structure_faults(value: Value, kernel: Kernel) -> Iterator[str]:
             if not {*value.value.axes, *kernel.rows} <= set(value.axes):
                 yield "the scatter lacks an axis of its value, or a row axis"
         case Store(_, index, stored):
-            if index.lookups or not {*stored.axes, *kernel.rows} <= set(index.axes):
+            if not {*stored.axes, *kernel.rows} <= set(index.axes):
                 yield "the index does not give each element a place of its own"
 
 

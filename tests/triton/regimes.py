@@ -62,6 +62,14 @@ def top(k, largest=True, dim=-1):
     return fn
 
 
+def ordered(descending):
+    def fn(x):
+        values, indices = x.sort(descending=descending, stable=True)
+        return values, indices, 1 / values.double() + torch.arange(x.shape[1], device=x.device)
+
+    return fn
+
+
 def below_kth(x):
     """It needs the row again, so it is not sieved."""
     return x < x.topk(512, largest=False).values[:, -1:]
@@ -166,6 +174,19 @@ REGIMES = {
     "large_k_of_int64": Regime("resident threshold", top(128, False), rows(500, torch.int64)),
     "large_k_split": Regime("split radix, streamed threshold", below_kth, rows(33001), quick=False),
     "whole_row_sorted": Regime("resident sort", top(700), rows(700), quick=False),
+    "long_sort": Regime(
+        "resident sort, resident", ordered(True), lambda: (hard_rows(8201)[2:],), quick=False
+    ),
+    "long_sort_of_int64": Regime(
+        "resident sort, resident", ordered(False), rows(8201, torch.int64), quick=False
+    ),
+    "long_sort_of_softmax": Regime(
+        "split, resident sort, resident",
+        lambda x: x.softmax(1).sort(stable=True),
+        lambda: (whole(1, 12288, bound=900) / 128,),
+        exact=False,
+        quick=False,
+    ),
     "sieve": Regime("resident, resident winners given threshold", top(100, False), rows(32771)),
     "sieve_of_int64": Regime(
         "resident, resident rounds rounds rounds", top(3), rows(16384, torch.int64), quick=False

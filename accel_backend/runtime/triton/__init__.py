@@ -21,11 +21,15 @@ from lowering.targets.triton import Gpu, TritonTarget
 
 
 def open_runtime(device: torch.device, options: Options) -> Runtime:
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    gpu = Gpu(
+        tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
+        is_deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
     if device.type == "cpu":
-        return InterpreterRuntime(TritonTarget(Gpu(tf32=tf32), "cpu"))
+        return InterpreterRuntime(TritonTarget(gpu, "cpu"))
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return GpuRuntime(TritonTarget(Gpu(processors, tf32), str(device), options.autotune), device)
+    gpu = dataclasses.replace(gpu, processors=processors)
+    return GpuRuntime(TritonTarget(gpu, str(device), options.autotune), device)
 
 
 class TritonRuntime(Runtime):

@@ -21,7 +21,7 @@ WARMUP_MS, MEASURED_MS = 5, 25
 def tuned(builders: Sequence[Callable[[], Launcher]], identity: Sequence[str]) -> Launcher:
     """The first builder is the default. The winner is cached under `identity`.
 
-    A kernel writes only outputs that its launch makes, so running it again changes nothing.
+    Only a kernel whose launch makes all its outputs has other tilings, so it may run again.
     """
     default = builders[0]()
     winner: Launcher | None = None

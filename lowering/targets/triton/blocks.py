@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from lowering.ir import Axes, Axis, Gather, Kernel, Load, Store, ordered, volume, without
+from lowering.ir import Axes, Axis, Gather, Kernel, Load, Store, TopK, ordered, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule import Constraint, Grid, Placement, Tiling, Whole
 from lowering.sizes import Sizes, power_of_two
@@ -27,13 +27,17 @@ class Blocks(dict[Axis, int]):
         self.phases = self.placement.phases
         gathered = [a for v in kernel.values if isinstance(v, Gather) for a in v.over]
         kept = [a for stage in self.placement.resident for a in stage.axes]
-        self.whole = without(ordered((*kept, *gathered)), kernel.rows)
-        reduced = [axis for stage in kernel.stages for axis in stage.over]
+        reduced = [axis for each in (*kernel.stages, *kernel.scans) for axis in each.over]
+        ranks = [stage.rank for stage in kernel.stages if isinstance(stage, TopK) and stage.rank]
+        # Writes that meet are atomic, so programs may share them out as they do rows.
+        meeting = (axis for scatter in kernel.scatters for axis in scatter.over)
+        self.rows = ordered((*kernel.rows, *without(meeting, (*reduced, *gathered, *ranks))))
+        self.whole = without(ordered((*kept, *gathered)), self.rows)
         groups = [dot.groups for dot in kernel.dots if dot.groups]  # which rows choose from
         unreduced = without(kernel.axes, (*self.whole, *reduced, *groups))
         shared = [a for a in unreduced if all(a in p.axes for p in self.phases[-1:])]
         # Sharing out an axis that only the last stores have repeats the stages in each program.
-        self.grid = ordered((*kernel.rows, *(shared if spread_stores else ())))
+        self.grid = ordered((*self.rows, *(shared if spread_stores else ())))
         self.columns = without(kernel.axes, (*self.whole, *self.grid, *groups))
         for axis in self.whole:
             self[axis] = max(self.padded(axis), 1 if axis.size == 1 else 2)

@@ -10,6 +10,7 @@ from lowering.loops import (
     Fetch,
     Mask,
     Pick,
+    Put,
     Span,
     Spread,
     Var,
@@ -23,7 +24,7 @@ from lowering.schedule.indexing import Sequences
 from lowering.sizes import Size, as_python, contiguous_strides
 from lowering.targets.triton import expressions
 from lowering.targets.triton.schedule import TritonSchedule
-from lowering.targets.triton.text import Block, Dims, from_matrix
+from lowering.targets.triton.text import Block, Dims, from_matrix, macros
 
 
 class ElementwisePrinter(Visitor):
@@ -68,6 +69,21 @@ class ElementwisePrinter(Visitor):
         mask = " & ".join(filter(None, masks))
         arguments = [self._pointers(write.window, block.dims), block.text, mask]
         self.code(f"tl.store({', '.join(filter(None, arguments))})")
+
+    def put(self, put: Put) -> None:
+        scatter, block = put.scatter, self.blocks[put.source]
+        masks = [self.mask(put.window.mask, block.dims), put.when and self.blocks[put.when].text]
+        mask, pointers = " & ".join(filter(None, masks)) or "True", self.code.name("places")
+        text = self._pointers(put.window, block.dims)
+        self.code(f"{pointers} = {Block(text, block.dims, bool(block.dims.axes)).full}")
+        if scatter.combine and scatter.over:
+            self.code(macros("put").atomically(scatter.combine, pointers, block.full, mask))
+            return
+        new = block.text
+        if scatter.combine:
+            operands = f"tl.load({pointers}, {mask})", new
+            new = expressions.operation(scatter.combine, scatter.dtype, operands)
+        self.code(f"tl.store({pointers}, {new}, {mask})")
 
     def compute(self, compute: Compute) -> None:
         result, operands = compute.result, [self.blocks[each] for each in compute.operands]

@@ -8,6 +8,7 @@ from lowering.printing.library import definitions
 from lowering.sizes import Size, as_python
 from lowering.targets.base import provenance
 from lowering.targets.triton import library
+from lowering.targets.triton.expressions import as_number
 from lowering.targets.triton.printer import Printer
 from lowering.targets.triton.schedule import TritonSchedule
 from lowering.templates import environment
@@ -18,19 +19,22 @@ def emit(schedule: TritonSchedule, loops: LoopKernel, name: str, device: str) ->
     programs = printer.locate_program(loops)
     printer.visit(loops.body)
     body = "\n".join(printer.code.lines)
+    helpers = definitions(library.__name__, body)
     template = environment(__package__).get_template("module.py.jinja")
     return template.render(
         name=name,
         provenance=provenance(kernel),
         schedule=schedule,
         kernel=kernel,
-        helpers=definitions(library.__name__, body),
+        helpers=helpers,
         body=body,
         scratch=list(schedule.scratch.values()),
         programs=as_python(programs),
         device=device,
-        uses_libdevice="libdevice." in body,
+        uses_libdevice="libdevice." in body + helpers,
         checks_indices=any(isinstance(value, InRange) for value in kernel.values),
+        outputs=[kernel.buffer_names[buffer] for buffer in kernel.outputs],
+        as_number=as_number,
         as_tuple=_as_tuple,
     )
 

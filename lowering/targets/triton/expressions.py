@@ -71,7 +71,7 @@ def literal(number: Number, dtype: torch.dtype) -> str | None:
         return str(number) if abs(number) < 1 << 31 else None
     is_subnormal = 0 < abs(number) < torch.finfo(torch.float32).smallest_normal
     is_plain = dtype == torch.float32 and not is_subnormal and repr(number) != "-0.0"
-    return _number(number) if is_plain else None
+    return as_number(number) if is_plain else None
 
 
 def filled(shape: Sequence[int], number: Number, dtype: torch.dtype) -> str:
@@ -79,7 +79,7 @@ def filled(shape: Sequence[int], number: Number, dtype: torch.dtype) -> str:
         return cast(filled(shape, number, torch.float32), torch.float32, dtype)
     if repr(number) == "-0.0":  # `tl.full` takes it for 0.0
         return f"({filled(shape, 0.0, dtype)} * -1.0)"
-    return f"tl.full({list(shape)}, {_number(number)}, {TYPES[dtype]})"
+    return f"tl.full({list(shape)}, {as_number(number)}, {TYPES[dtype]})"
 
 
 def cast(text: str, source: torch.dtype, wanted: torch.dtype) -> str:
@@ -95,5 +95,5 @@ def cast(text: str, source: torch.dtype, wanted: torch.dtype) -> str:
     return f"{text}.to({TYPES[wanted]})"
 
 
-def _number(number: Number) -> str:
+def as_number(number: Number) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'

@@ -4,9 +4,10 @@ import math
 
 import torch
 
-from lowering.ir import Cast, Kernel, Positions, TopK, ordered, walk, without
+from lowering.ir import Cast, Cutoff, Kernel, Positions, TopK, ordered, walk, without
+from lowering.refusal import Refusal
 from lowering.targets.triton.blocks import Blocks
-from lowering.targets.triton.schedule import WARP, Method
+from lowering.targets.triton.schedule import WARP, Method, Selection
 
 LONGEST_RESIDENT_ROW = 8192
 SHORT_ROW = 1024  # which one warp holds
@@ -20,11 +21,15 @@ def selections(blocks: Blocks) -> list[TopK]:
     return [stage for stage in blocks.kernel.stages if isinstance(stage, TopK) and stage.rank]
 
 
+def cutoffs(blocks: Blocks) -> list[Cutoff]:
+    return [stage for stage in blocks.kernel.stages if isinstance(stage, Cutoff)]
+
+
 def slots(topk: TopK, blocks: Blocks) -> int:
     return blocks[topk.rank] if topk.rank else 1
 
 
-def row_length(topk: TopK, blocks: Blocks) -> int:
+def row_length(topk: Selection, blocks: Blocks) -> int:
     return math.prod(map(blocks.padded, topk.over))
 
 
@@ -40,10 +45,11 @@ def finds_kth_first(topk: TopK, blocks: Blocks) -> bool:
     return slots(topk, blocks) > longest
 
 
-def choose_methods(blocks: Blocks, wide_tags: bool) -> dict[TopK, Method]:
+def choose_methods(blocks: Blocks, wide_tags: bool) -> dict[Selection, Method]:
     """It may widen a block of ranks, to give each thread of a warp a slot."""
     topks = [stage for stage in blocks.kernel.stages if isinstance(stage, TopK)]
-    methods = {topk: _choose(topk, blocks, wide_tags) for topk in topks}
+    methods: dict[Selection, Method] = {topk: _choose(topk, blocks, wide_tags) for topk in topks}
+    methods |= {cutoff: _for_cutoff(cutoff, blocks, wide_tags) for cutoff in cutoffs(blocks)}
     for later in topks:
         first = _winners_sorted_by(later, blocks.kernel)
         if first and (methods[first], methods[later]) == (Method.THRESHOLD, Method.SORT):
@@ -73,6 +79,14 @@ def _choose(topk: TopK, blocks: Blocks, wide_tags: bool) -> Method:
         blocks[topk.rank] = max(k, WARP)
         return Method.MERGE
     return Method.ROUNDS if is_resident else Method.INSERTION
+
+
+def _for_cutoff(cutoff: Cutoff, blocks: Blocks, wide_tags: bool) -> Method:
+    if all(map(blocks.covers, cutoff.over)):
+        return Method.BISECTION
+    if blocks.volume(cutoff.axes) > 1 or blocks.kernel.dots or wide_tags:
+        raise Refusal("a cutoff takes one long row at a time, of fewer than 2**30 values in memory")
+    return Method.BUCKETS
 
 
 def _winners_sorted_by(later: TopK, kernel: Kernel) -> TopK | None:

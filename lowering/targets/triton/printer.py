@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
-from lowering.ir import Stage, without
+from lowering.ir import Scan, Stage, without
+from lowering.ir.scans import SCAN_OPS
 from lowering.loops import (
+    Advance,
     Finish,
     Loop,
     LoopKernel,
@@ -12,6 +14,7 @@ from lowering.loops import (
     Note,
     Recall,
     RunLoop,
+    Seed,
     Span,
     Start,
     Survey,
@@ -21,6 +24,7 @@ from lowering.loops import (
 from lowering.schedule import Grid
 from lowering.sizes import Size, as_python, ceil_div, is_static, symbols_in
 from lowering.targets.triton.elementwise import ElementwisePrinter
+from lowering.targets.triton.expressions import filled
 from lowering.targets.triton.schedule import TritonSchedule
 from lowering.targets.triton.stages import STAGE_PRINTERS
 from lowering.targets.triton.text import macros
@@ -32,6 +36,7 @@ class Printer(ElementwisePrinter):
     def __init__(self, schedule: TritonSchedule) -> None:
         super().__init__(schedule)
         self._stages: dict[Stage, Any] = {}
+        self._totals: dict[Seed, str] = {}
         self._chosen: dict[Size, str] = {}  # the mask of the rows that each loop over runs is at
 
     def locate_program(self, loops: LoopKernel) -> Size:
@@ -93,6 +98,32 @@ class Printer(ElementwisePrinter):
             self.code(search.template.begin_counting(search))
             self.visit(survey.body)
             self.code(search.template.narrow(search))
+
+    def seed(self, seed: Seed) -> None:
+        scan, name = seed.scan, self.code.name("total")
+        identity = SCAN_OPS[scan.op].identity(scan.dtype)
+        self.code(f"{name} = {filled(self.dims(seed.rows).shape, identity, scan.dtype)}")
+        self._totals[seed] = name
+
+    def advance(self, advance: Advance) -> None:
+        scan, block = advance.result.value, self.blocks[advance.source]
+        assert isinstance(scan, Scan)
+        (axis,), dims, name = scan.over, block.dims, self.code.name("scan")
+        dim = dims.axes.index(axis) if axis in dims.axes else None
+        scanned = f"tl.associative_scan({block.full}, {dim}, {scan.op})"
+        self.code(f"{name} = {block.full if dim is None else scanned}")
+        if advance.seed:
+            total = self._totals[advance.seed]
+            self.code(f"{name} = {scan.op}({dims.placed(total, [axis])}, {name})")
+            if dim is None:
+                self.code(f"{total} = {name}")
+            else:
+                places = dims.placed(
+                    f"tl.arange(0, {dims.sizes[axis]})", without(dims.axes, [axis])
+                )
+                last = f"tl.where({places} == {dims.sizes[axis] - 1}, {name}, 0)"
+                self.code(f"{total} = tl.sum({last}, {dim})")
+        self.assign(advance.result, name)
 
     def note(self, note: Note) -> None:
         self.code(f"# {note.text}")

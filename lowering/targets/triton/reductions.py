@@ -5,12 +5,13 @@ from lowering.sizes import power_of_two
 from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.methods import (
     LONGEST_RESIDENT_ROW,
+    cutoffs,
     finds_kth_first,
     row_length,
     selections,
     slots,
 )
-from lowering.targets.triton.schedule import WARP, Gpu
+from lowering.targets.triton.schedule import WARP, Gpu, Role
 
 BUSY_WARPS = 16  # for each processor: enough to hide the latency of memory
 LONGEST_REVISITED_ROW = 16384  # held on chip because several passes need it
@@ -28,12 +29,28 @@ def tile_elementwise(blocks: Blocks, scale: float) -> int:
     return _warps(blocks, per_thread=8, most=4)
 
 
-def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, follows_sieve: bool) -> int:
+def tile_merge(blocks: Blocks, gpu: Gpu, scale: float) -> int:
+    """Each step of a search waits for the last, so few elements search all their runs at once."""
+    budget = int(512 * scale)
+    if blocks.programs < 512 * BUSY_WARPS * gpu.processors // 4:
+        blocks.grow(blocks.columns, budget // WARP)
+    blocks.grow(blocks.grid[-1:], budget)
+    return _warps(blocks, per_thread=4, most=8)
+
+
+def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, role: Role) -> int:
     if any(stage.dtype.itemsize == 8 for stage in blocks.kernel.stages):
         scale /= 2
     columns, rows = blocks.by_contiguity(blocks.columns), blocks.by_contiguity(blocks.grid)
-    chosen, spread = selections(blocks), without(rows, blocks.kernel.rows)
-    if follows_sieve or any(finds_kth_first(topk, blocks) for topk in chosen):
+    chosen, spread = selections(blocks), without(rows, blocks.rows)
+    if any(row_length(cutoff, blocks) > LONGEST_RESIDENT_ROW for cutoff in cutoffs(blocks)):
+        blocks.grow(columns, int(4096 * scale))
+        return _warps(blocks, per_thread=8, most=16)
+    if cutoffs(blocks):  # each round of a bisection waits for a sum, which few warps find soonest
+        blocks.grow(columns, max(blocks.largest(), min(blocks.row_length, LONGEST_RESIDENT_ROW)))
+        blocks.grow(() if chosen else rows, int(128 * scale))
+        return _warps(blocks, per_thread=16, most=16)
+    if role is Role.CANDIDATES or any(finds_kth_first(topk, blocks) for topk in chosen):
         return _tile_one_row(blocks, (*columns, *spread), scale)
     if spread:  # the stages are slight beside the stores
         blocks.grow((*columns, *spread), int(4096 * scale))
@@ -66,7 +83,8 @@ def _tile_one_row(blocks: Blocks, columns: Axes, scale: float) -> int:
         fits = row_length(topk, blocks) <= LONGEST_RESIDENT_ROW
         own = (axis for axis in columns if axis in topk.over)
         blocks.grow(own, LONGEST_RESIDENT_ROW if fits else int(4096 * scale))
-    sorting = max(slots(topk, blocks) for topk in chosen) // (2 * WARP)  # one warp gathers slowly
+    ranks = max(slots(topk, blocks) for topk in chosen)
+    sorting = ranks // (2 * WARP) if ranks < 16 * WARP else 2  # one warp gathers slowly
     # Sixteen warps would leave a thread too few registers for the longest rows.
     warps = min(8, max(sorting, _warps(blocks, per_thread=max(1, int(16 * scale)), most=8)))
     for axis in without(columns, (axis for topk in chosen for axis in topk.over)):

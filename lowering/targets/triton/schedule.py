@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import Enum, auto
 
 import torch
 
-from lowering.ir import Axis, TopK
+from lowering.ir import Axis, Cutoff, TopK
 from lowering.schedule import Grid, Pass, Phase, Runs, Schedule
 from lowering.sizes import Sizes, ceil_div, product
 
 WARP = 32
+CUTOFF_SLOTS = 4096  # the pairs of a long row that are collected, and then held whole
+Selection = TopK | Cutoff
 
 
 @dataclass(frozen=True)
 class Gpu:
     processors: int = 132  # an H100's
     tf32: bool = False  # whether float32 products may round their operands
+    is_deterministic: bool = False  # whether the order of atomic updates must not show
 
 
 class Method(Enum):
-    """The ways to run a `TopK`. Each has a template of its name."""
+    """The ways to run a `TopK`, and then a `Cutoff`. Each has a template of its name."""
 
     ARGMAX = "argmax"
     ROUNDS = "rounds"
@@ -32,9 +35,20 @@ class Method(Enum):
     SORT = "sort"
     WINNERS = "winners"
     GIVEN = "given"
+    BISECTION = "bisection"
+    BUCKETS = "buckets"
 
 
-_COLLECTING = (Method.RADIX, Method.THRESHOLD, Method.WINNERS)
+class Role(Enum):
+    """What the rewrite that made a kernel knows of it."""
+
+    ANY = auto()
+    CANDIDATES = auto()  # it selects among what a sieve or a screen left of each row
+    MERGE = auto()  # each element searches the other runs of a sort
+
+
+_COLLECTING = (Method.RADIX, Method.THRESHOLD, Method.WINNERS, Method.BUCKETS)
+_SURVEYING = (Method.RADIX, Method.BUCKETS)
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,7 @@ class Scratch:
 class TritonSchedule(Schedule):
     # How much of each axis a block holds. Those above 1 are the block's dimensions, in this order.
     blocks: dict[Axis, int] = field(default_factory=dict)
-    methods: dict[TopK, Method] = field(default_factory=dict)
+    methods: dict[Selection, Method] = field(default_factory=dict)
     warps: int = 4
     stages: int = 1  # tiles of a product that are loaded ahead
     precision: str = "ieee"
@@ -60,7 +74,7 @@ class TritonSchedule(Schedule):
     alternatives: tuple[TritonSchedule, ...] = ()  # for the autotuner to try
 
     def arrange(self, phase: Phase) -> Pass:
-        counting = (t for t, m in self.methods.items() if m is Method.RADIX and t in phase.members)
+        counting = (t for t, m in self.methods.items() if m in _SURVEYING and t in phase.members)
         arranged = replace(super().arrange(phase), surveyed=tuple(counting))
         for dot in self.kernel.dots:
             if dot.choice and phase.is_fed_by(dot):
@@ -69,11 +83,11 @@ class TritonSchedule(Schedule):
         return arranged
 
     @property
-    def scratch(self) -> dict[TopK, Scratch]:
-        """Where a selection collects its winners' keys and tags."""
+    def scratch(self) -> dict[Selection, Scratch]:
+        """Where a selection collects its winners' keys and tags, and a cutoff their weights."""
         collecting = (topk for topk, method in self.methods.items() if method in _COLLECTING)
         return {
-            topk: Scratch(f"scratch{number}", key_type(topk), 2 * self.slots(topk))
+            topk: Scratch(f"scratch{number}", key_type(topk), self._scratch_count(topk))
             for number, topk in enumerate(collecting)
         }
 
@@ -82,9 +96,9 @@ class TritonSchedule(Schedule):
         each = sum(scratch.count * scratch.dtype.itemsize for scratch in self.scratch.values())
         return each * sizes.value(product(programs))
 
-    def slots(self, topk: TopK) -> int:
-        return self.blocks[topk.rank] if topk.rank else 1
+    def _scratch_count(self, selection: Selection) -> int:
+        return 2 * self.blocks[selection.rank] if selection.rank else 4 * CUTOFF_SLOTS
 
 
-def key_type(topk: TopK) -> torch.dtype:
+def key_type(topk: Selection) -> torch.dtype:
     return torch.int32 if topk.dtype.itemsize == 4 else torch.int64

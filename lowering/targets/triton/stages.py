@@ -1,19 +1,21 @@
 """Prints the state of each kind of stage: how it starts, takes a tile, and finishes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from lowering.ir import SUM, Carry, Dot, Positions, Reduce, TopK, volume
+from lowering.ir import SUM, Carry, Cutoff, Dot, Positions, Reduce, TopK, volume
+from lowering.ir.dtypes import arithmetic_type, extremes
 from lowering.ir.values import result_number
 from lowering.loops import Finish, Multiply, State, Update, Var
 from lowering.sizes import as_python
 from lowering.targets.triton import expressions
 from lowering.targets.triton.elementwise import ElementwisePrinter
-from lowering.targets.triton.schedule import WARP, key_type
-from lowering.targets.triton.text import Block, from_matrix, macros
+from lowering.targets.triton.schedule import CUTOFF_SLOTS, WARP, key_type
+from lowering.targets.triton.text import Block, Dims, from_matrix, macros
 
 
 class StagePrinter(ABC):
@@ -82,7 +84,7 @@ class Search(StagePrinter):
 
     def __init__(self, state: State, printer: ElementwisePrinter) -> None:
         super().__init__(state, printer)
-        assert isinstance(state.stage, TopK)
+        assert isinstance(state.stage, TopK | Cutoff)
         self.topk = topk = state.stage
         schedule = printer.schedule
         self.template = macros(schedule.methods[topk].value)
@@ -117,6 +119,9 @@ class Search(StagePrinter):
 
     def finish(self, finish: Finish) -> None:
         self.code(self.template.finish(self))
+        self.set_results(finish)
+
+    def set_results(self, finish: Finish) -> None:
         for result in finish.results:
             if isinstance(result.value, Positions):
                 text = macros("pairs").positions(self.topk, self.tags)
@@ -124,6 +129,42 @@ class Search(StagePrinter):
                 text = macros("pairs").values(self.topk, self.keys, self.tags)
             wanted = self.printer.dims(result.sequences)
             self.printer.assign(result, from_matrix(text, self.down, self.ranks, wanted))
+
+
+class Weighing(Search):
+    """A cutoff is a search whose pairs have weights."""
+
+    def __init__(self, state: State, printer: ElementwisePrinter) -> None:
+        assert isinstance(state.stage, Cutoff)
+        self.cutoff = cutoff = state.stage
+        self.mass_dtype = arithmetic_type(cutoff.budget.dtype)
+        self.mass_type = expressions.TYPES[self.mass_dtype]
+        self.digit_bits = 4 if cutoff.weight else 8  # Triton's histogram takes no weights
+        super().__init__(state, printer)
+        self.slots = CUTOFF_SLOTS
+
+    def update(self, update: Update) -> None:
+        tile, budget, *weights = map(self.block, update.operands)
+        self.budget = budget.as_matrix(self.down, Dims({})) if self.down.axes else budget.text
+        if self.cutoff.weight:
+            text = expressions.cast(weights[0].full, self.cutoff.weight.dtype, self.mass_dtype)
+        else:
+            text = expressions.filled(tile.dims.shape, 1, self.mass_dtype)
+        masked = self.printer.masked(Block(text, tile.dims), update.padding, 0, self.mass_dtype)
+        self.weights = self.code.name("weights")
+        self.code(f"{self.weights} = {masked.as_matrix(self.down, self.across)}")
+        super().update(update)
+
+    def finish(self, finish: Finish) -> None:
+        cutoff, (lowest, highest) = self.cutoff, extremes(self.cutoff.dtype)
+        last = lowest if cutoff.largest else math.nan if cutoff.dtype.is_floating_point else highest
+        names = self.code.name("keys"), self.code.name("tags")
+        end = expressions.filled((), last, cutoff.dtype), f"tl.cast({self.length}, {self.tag_type})"
+        self.code(self.template.finish(self))
+        self.code(macros("pairs").make(cutoff, *names, *end, ""))
+        for found, past in zip((self.keys, self.tags), names, strict=True):
+            self.code(f"{found} = tl.where({self.name}_exists, {found}, {past})")
+        self.set_results(finish)
 
 
 class Product(StagePrinter):
@@ -180,6 +221,7 @@ class OnlineFold(StagePrinter):
 STAGE_PRINTERS: dict[type, Callable[[State, ElementwisePrinter], StagePrinter]] = {
     Reduce: Reduction,
     TopK: Search,
+    Cutoff: Weighing,
     Dot: Product,
     Carry: OnlineFold,
 }

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from lowering.ir import Axis, Index, InRange, Kernel, TopK, volume, without
+from lowering.ir import Axis, Index, InRange, Kernel, Scatter, TopK, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
+from lowering.schedule.merging import sort_in_runs
 from lowering.schedule.screening import screen
 from lowering.schedule.sieve import sieve
 from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Size, Sizes
 from lowering.targets.triton import methods, products, reductions
 from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
-from lowering.targets.triton.schedule import Gpu, TritonSchedule
+from lowering.targets.triton.schedule import Gpu, Role, Selection, TritonSchedule
 
 LARGEST_K = 8192
 MOST_PARTS = 1024
@@ -30,23 +31,36 @@ LIMITS = FusionLimits(
 
 
 def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> list[TritonSchedule]:
-    for stage in kernel.stages:
-        if isinstance(stage, TopK) and not sizes.at_most(stage.k, LARGEST_K):
-            raise Refusal(f"k is at most {LARGEST_K}")
     schedules = []
-    for each, follows_sieve in _launches(kernel, sizes, gpu):
-        at_scale = partial(_schedule, _prepared(each, sizes, gpu), sizes, gpu, follows_sieve)
-        schedules.append(_with_alternatives(at_scale) if autotune else at_scale(1))
+    for each, role in _launches(kernel, sizes, gpu):
+        at_scale = partial(_schedule, _prepared(each, sizes, gpu), sizes, gpu, role)
+        may_repeat = each.allocated == each.outputs  # timing runs a kernel many times
+        schedules.append(_with_alternatives(at_scale) if autotune and may_repeat else at_scale(1))
     return schedules
 
 
-def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, bool]]:
-    """The kernel of each, and whether it selects among the candidates that a sieve left."""
+def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role]]:
+    for scatter in (each for each in kernel.scatters if each.over):
+        _check_meeting(scatter, gpu)
+    for topk in (stage for stage in kernel.stages if isinstance(stage, TopK)):
+        if topk.rank and not sizes.at_most(topk.k, LARGEST_K):
+            if not sizes.equal(topk.k, volume(topk.over)):
+                raise Refusal(f"k is at most {LARGEST_K}")
+            runs, merges = sort_in_runs(kernel, topk.rank, sizes)
+            return [(each, Role.ANY) for each in runs] + [(each, Role.MERGE) for each in merges]
     if sieved := screen(kernel, sizes, longer_than=LIMITS.longest_row) or sieve(kernel, sizes):
         summary, selection = sieved
-        return [(summary, False), (selection, True)]
+        return [(summary, Role.ANY), (selection, Role.CANDIDATES)]
     cut = _choose_split(kernel, sizes, gpu)
-    return [(each, False) for each in (split(kernel, *cut, sizes) if cut else [kernel])]
+    return [(each, Role.ANY) for each in (split(kernel, *cut, sizes) if cut else [kernel])]
+
+
+def _check_meeting(scatter: Scatter, gpu: Gpu) -> None:
+    if scatter.combine == "mul":
+        raise Refusal("a GPU has no atomic multiplication")
+    is_rounded = scatter.combine == "add" and scatter.dtype.is_floating_point
+    if gpu.is_deterministic and (is_rounded or (not scatter.combine and scatter.value.axes)):
+        raise Refusal("the order of the writes would show")
 
 
 def _prepared(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> Kernel:
@@ -58,18 +72,18 @@ def _prepared(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> Kernel:
 
 def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | None:
     """The axis to cut and the number of parts, if there are too few programs for the GPU."""
-    if not kernel.stages:
+    if not (passes := [*kernel.stages, *kernel.scans]):
         return None
     blocks = Blocks(with_folds_lowered(kernel, LIMITS, sizes), sizes)
     _tile(blocks, gpu, may_shrink=False)
-    reduced = {axis for stage in kernel.stages for axis in stage.over}
+    reduced = {axis for stage in passes for axis in stage.over}
     axes = [axis for axis in kernel.axes if axis in reduced and can_split(kernel, axis)]
     if not axes:
         return None
     axis = max(axes, key=lambda axis: sizes.hint(axis.size))
-    stage = max((s for s in kernel.stages if axis in s.over), key=lambda s: len(s.over))
+    stage = max((s for s in passes if axis in s.over), key=lambda s: len(s.over))
     length = sizes.hint(volume(stage.over))
-    work = length * blocks.volume(without(stage.axes, blocks.whole))
+    work = length * blocks.volume(without(stage.axes, (*blocks.whole, *stage.over)))
     chosen = [topk for topk in methods.selections(blocks) if axis in topk.over]
     k = max((methods.slots(topk, blocks) for topk in chosen), default=1)
     depths = [a for dot in kernel.dots for a in dot.over]
@@ -103,27 +117,27 @@ def _most_even(length: int, most: int) -> int:
 
 
 def _tile(
-    blocks: Blocks, gpu: Gpu, scale: float = 1, may_shrink: bool = True, follows_sieve: bool = False
+    blocks: Blocks, gpu: Gpu, scale: float = 1, may_shrink: bool = True, role: Role = Role.ANY
 ) -> int:
+    if role is Role.MERGE:
+        return reductions.tile_merge(blocks, gpu, scale)
     if dots := blocks.kernel.dots:
         return max(products.tile_product(dot, blocks, gpu, scale, may_shrink) for dot in dots)
-    if blocks.kernel.stages:
-        return reductions.tile_reduction(blocks, gpu, scale, follows_sieve)
+    if blocks.kernel.stages or blocks.kernel.scans:
+        return reductions.tile_reduction(blocks, gpu, scale, role)
     return reductions.tile_elementwise(blocks, scale)
 
 
-def _schedule(
-    kernel: Kernel, sizes: Sizes, gpu: Gpu, follows_sieve: bool, scale: float
-) -> TritonSchedule:
+def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, role: Role, scale: float) -> TritonSchedule:
     blocks = Blocks(kernel, sizes, spread_stores=_stores_dominate(kernel, sizes))
-    warps = _tile(blocks, gpu, scale, follows_sieve=follows_sieve)
-    topks = [stage for stage in kernel.stages if isinstance(stage, TopK)]
+    warps = _tile(blocks, gpu, scale, role=role)
+    topks = [stage for stage in kernel.stages if isinstance(stage, Selection)]
     wide_tags = not all(sizes.at_most(2 * volume(topk.over), NARROW) for topk in topks)
     chosen = methods.choose_methods(blocks, wide_tags)
     if blocks.largest() > LARGEST_BLOCK:
         raise Refusal("its blocks would not fit in registers")
     # A sieve has weighed its candidates against writing the scores.
-    if not follows_sieve and _is_starved(blocks, gpu):
+    if role is not Role.CANDIDATES and _is_starved(blocks, gpu):
         raise Refusal("too few programs would be left to fill the GPU")
     units = {dot: products.matrix_unit(dot, blocks) for dot in kernel.dots}
     order = (*(axis for unit in units.values() for axis in products.lane_order(unit)), *kernel.axes)
@@ -170,6 +184,8 @@ def _is_starved(blocks: Blocks, gpu: Gpu) -> bool:
 
 def _stores_dominate(kernel: Kernel, sizes: Sizes) -> bool:
     """Whether a row's stages are little work beside its stores, as after a split."""
+    if kernel.scans:
+        return False
     read = max((sizes.hint(volume((*s.axes, *s.over))) for s in kernel.stages), default=0)
     written = max(sizes.hint(volume(store.axes)) for store in kernel.stores)
     return written >= max(16 * read, SHORTEST_SPLIT // 4 * sizes.hint(volume(kernel.rows)))

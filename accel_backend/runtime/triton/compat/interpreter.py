@@ -26,7 +26,7 @@ class Interpreter:
     """
 
     lock: ClassVar = threading.RLock()  # interpreting patches Triton's modules
-    # Each is called with "load" or "store", the program, the argument's number, and its offsets.
+    # Each is called with "load", "store" or "update", the program, the argument and its offsets.
     observers: ClassVar[list[Callable[[str, int, int, np.ndarray], None]]] = []
 
     def __init__(self, kernel: Any) -> None:
@@ -73,6 +73,7 @@ class Interpreter:
                 (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
                 (interpreter.ReduceOps, "generic_reduce", Interpreter._reduce),
                 (interpreter.ReduceOps, "sum", Interpreter._sum),
+                (interpreter.ScanOps, "generic_scan", Interpreter._scan),
                 (builder, "options", options),
                 (builder, "binary_op", self._binary),
                 (builder, "cast_impl", self._cast),
@@ -80,6 +81,7 @@ class Interpreter:
                 (builder, "create_assert", self._assert),
                 (builder, "create_masked_load", self._load),
                 (builder, "create_masked_store", self._store),
+                (builder, "create_atomic_rmw", self._update),
             ):
                 stack.enter_context(mock.patch.object(owner, name, replacement))
             namespace = self.kernel.fn.__globals__
@@ -103,6 +105,17 @@ class Interpreter:
             block = reduction.combine_fn(*(reduction.to_tensor(x, block.dtype) for x in halves))
         data = block.handle.data if reduction.keep_dims else block.handle.data.squeeze(axis)
         return [reduction.to_tensor(data, block.dtype)]
+
+    @staticmethod
+    def _scan(scan: Any, blocks: Sequence[Any]) -> list[Any]:
+        """By doubling, for the same reason."""
+        (block,), gap = blocks, 1
+        data = np.moveaxis(block.handle.data, scan.axis, 0)
+        while gap < len(data):
+            pair = (scan.to_tensor(x, block.dtype) for x in (np.roll(data, gap, 0), data))
+            data = np.concatenate([data[:gap], scan.combine_fn(*pair).handle.data[gap:]])
+            gap *= 2
+        return [scan.to_tensor(np.moveaxis(data, 0, scan.axis).copy(), block.dtype)]
 
     @staticmethod
     def _sum(reduction: Any, block: Any) -> Any:
@@ -174,6 +187,11 @@ class Interpreter:
         self._check("store", pointers, mask)
         builder = interpreter.interpreter_builder
         type(builder).create_masked_store(builder, pointers, value, mask, *rest)
+
+    def _update(self, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        self._check("update", pointers, mask)
+        builder = interpreter.interpreter_builder
+        return type(builder).create_atomic_rmw(builder, op, pointers, value, mask, *rest)
 
     def _check(self, kind: str, pointers: Any, mask: Any) -> None:
         addresses = pointers.data[mask.data.astype(bool)]

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -12,6 +13,23 @@ def maximum(a, b):
 @triton.jit
 def minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def add(a, b):
+    return a + b
+
+
+@triton.jit
+def mul(a, b):
+    return a * b
+
+
+@triton.jit
+def logaddexp(a, b):
+    high, low = maximum(a, b), minimum(a, b)
+    gap = tl.where(high == low, 0, low - high)  # as two like infinities have no difference
+    return high + libdevice.log1p(libdevice.exp(gap))
 
 
 @triton.jit

@@ -15,10 +15,15 @@ def in_bucket(keys, tags, low, high):
 
 
 @triton.jit
-def count_digits(keys, tags, low, high, shift):
+def digits_of(keys, low, shift, BINS: tl.constexpr):
+    return ((keys - low) >> shift).to(tl.int32) & (BINS - 1)
+
+
+@triton.jit
+def count_digits(keys, tags, low, high, shift, BINS: tl.constexpr):
     keys, tags = tl.reshape(keys, [keys.shape[1]]), tl.reshape(tags, [tags.shape[1]])
-    digits = ((keys - low) >> shift).to(tl.int32) & 255
-    return tl.histogram(digits, 256, mask=in_bucket(keys, tags, low, high))
+    digits = digits_of(keys, low, shift, BINS)
+    return tl.histogram(digits, BINS, mask=in_bucket(keys, tags, low, high))
 
 
 @triton.jit
