@@ -10,9 +10,10 @@ PAIRS_PER_ELEMENT = 2  # comparisons fill vectors, and eager takes its elements 
 PAIRS_PER_SCORE = 8  # eager's topk spends several times as long on each
 
 
-def affords(b: Builder, pairs: Size, elements: Size, source: Operand) -> bool:
+def affords(b: Builder, pairs: Size, elements: Size, source: Operand | None) -> bool:
     """Whether so many pairs are cheap beside eager's `elements`, and any topk behind `source`."""
-    budget = FREE_PAIRS + PAIRS_PER_ELEMENT * elements + PAIRS_PER_SCORE * _ranked(source)
+    scores = _ranked(source) if source else 0
+    budget = FREE_PAIRS + PAIRS_PER_ELEMENT * elements + PAIRS_PER_SCORE * scores
     return b.sizes.at_most(pairs, budget)
 
 

@@ -34,9 +34,14 @@ def by_selects(
         if _are_values_of(topk, values):
             return b.where(_is_chosen(b, index, dim, topk), _scores(b, topk).to(x.dtype), x)
     pairs, elements = places.count * x.shape[dim], places.count + x.tensor.numel
-    if combine not in (None, "add") or not affords(b, pairs, elements, index):
+    if combine not in (None, "add") or not affords(b, pairs, elements, _if_by_row(index, dim)):
         return None
     return _all_pairs(b, x, dim, index, values, combine)
+
+
+def _if_by_row(index: Operand, dim: int) -> Operand | None:
+    """Only indices that differ from row to row can share a kernel with what found them."""
+    return None if index.tensor.numel == index.shape[dim] else index
 
 
 def _with_every_index(b: Builder, x: Operand, places: Places, dim: int) -> Operand:

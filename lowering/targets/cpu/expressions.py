@@ -30,7 +30,7 @@ from lowering.printing.lines import Lines
 from lowering.sizes import Size, normal
 from lowering.targets.cpu.text import Narrowing, c_size, element_name, lane_type, literal
 
-_OPERATORS = {
+OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "neg": "-",
     "and": "&", "or": "|", "xor": "^", "not": "~", "shl": "<<", "shr": ">>",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
@@ -46,7 +46,7 @@ class ExpressionPrinter(Visitor):
         self.arrays: dict[str, tuple[str, str]] = {}  # of scratch memory: the type and the count
         self.types: dict[str, str] = {}  # that the kernel has to define
         self._buffer_names = loops.kernel.buffer_names
-        self._names: dict[Var, str] = {}
+        self.names: dict[Var, str] = {}
         # A store rounds by itself, so a value that is only stored need not be rounded before.
         self._exact = {
             var
@@ -61,9 +61,9 @@ class ExpressionPrinter(Visitor):
     def spread(self, spread: Spread) -> None:
         source = spread.source
         if isinstance(source.value, Const) or self.lane not in spread.along:
-            self._names[spread.result] = self._names[source]
+            self.names[spread.result] = self.names[source]
         else:
-            self.assign(spread.result, f"spread({self._names[source]})")
+            self.assign(spread.result, f"spread({self.names[source]})")
 
     def count(self, count: Count) -> None:
         self.assign(count.result, self.numbers(count.address, self.held_as(count.result.value)))
@@ -100,7 +100,7 @@ class ExpressionPrinter(Visitor):
             with guard or nullcontext():
                 self.store(window, _applied(combine, [old, new], dtype) if combine else new)
             return
-        offsets = offsets or f"convert(LANE_NUMBERS, vi64){_times(address.stride(self.lane))}"
+        offsets = offsets or f"convert(LANE_NUMBERS, vi64){scaled(address.stride(self.lane))}"
         chosen = f"first_lanes({count})" + (f" & {self.get(when)}" if when else "")
         arguments = [name, combine or "set", self.pointer(window), offsets, new, f"bits({chosen})"]
         self.code(f"scatter({', '.join(arguments)});")
@@ -109,7 +109,7 @@ class ExpressionPrinter(Visitor):
         result, operands = compute.result, compute.operands
         match result.value:
             case Const(number, dtype):
-                self._names[result] = splat(number, dtype) if dtype == torch.bool else ""
+                self.names[result] = splat(number, dtype) if dtype == torch.bool else ""
             case Piece():
                 self.assign(result, self.get(operands[0]))
             case Cast():
@@ -124,18 +124,18 @@ class ExpressionPrinter(Visitor):
                 self.assign(result, self._map(op, operands, result))
 
     def assign(self, var: Var, text: str) -> None:
-        self._names[var] = text if text.isidentifier() else self.code.name("v")
+        self.names[var] = text if text.isidentifier() else self.code.name("v")
         if not text.isidentifier():
             kind = "bool" if var.dtype == torch.bool else NAMES[self.held_as(var.value)]
-            self.code(f"const v{kind} {self._names[var]} = {text};")
+            self.code(f"const v{kind} {self.names[var]} = {text};")
 
     def get(self, var: Var, dtype: torch.dtype | None = None) -> str:
         """As a vector of `dtype`, by default of the type that its own dtype takes."""
         value, dtype = unbroadcast(var.value), dtype or lane_type(var.dtype)
-        if not self._names[var]:
+        if not self.names[var]:
             assert isinstance(value, Const)
             return splat(value.number, dtype)
-        return _converted(self._names[var], self.held_as(value), dtype)
+        return _converted(self.names[var], self.held_as(value), dtype)
 
     def lanes_in_use(self, mask: Mask) -> str:
         if self.lane is None:
@@ -163,6 +163,11 @@ class ExpressionPrinter(Visitor):
 
     def pointer(self, window: Window) -> str:
         """To the first element. Lookups that are the same in every lane belong to it."""
+        shared = ((v, s) for v, s in window.address.lookups.items() if self.lane not in v.axes)
+        return " + ".join([self.unmoved(window), *(self.number(v) + scaled(s) for v, s in shared)])
+
+    def unmoved(self, window: Window) -> str:
+        """The pointer without any lookup."""
         memory, offset = window.place.memory, window.address.access.offset
         if isinstance(memory, Buffer):
             terms = [self._buffer_names[memory]]
@@ -170,10 +175,11 @@ class ExpressionPrinter(Visitor):
             terms = [memory.name]
             self.arrays[memory.name] = element_name(memory.dtype), c_size(memory.count)
         terms += [f"({c_size(offset)})"] if offset != 0 else []
-        for var, stride in window.address.lookups.items():
-            if self.lane not in var.axes:
-                terms.append(f"(i64){self._as_held(var)}[0]{_times(stride)}")
         return " + ".join(terms)
+
+    def number(self, var: Var) -> str:
+        """An integer that all lanes share."""
+        return f"(i64){self._as_held(var)}[0]"
 
     def reserve(self, stem: str, c_type: str, count: Size) -> str:
         self.arrays[name := self.code.name(stem)] = c_type, c_size(count)
@@ -187,9 +193,9 @@ class ExpressionPrinter(Visitor):
         stride = address.stride(self.lane)
         if [s for _, s in lookups] == [1] and stride == 0:
             return self._as_held(lookups[0][0])
-        terms = [f"{self.get(var)}{_times(s)}" for var, s in lookups]
+        terms = [f"{self.get(var)}{scaled(s)}" for var, s in lookups]
         if terms and stride != 0:
-            terms.append(f"convert(LANE_NUMBERS, vi64){_times(stride)}")
+            terms.append(f"convert(LANE_NUMBERS, vi64){scaled(stride)}")
         return " + ".join(terms)
 
     def _map(self, op: str, args: tuple[Var, ...], result: Var) -> str:
@@ -201,7 +207,7 @@ class ExpressionPrinter(Visitor):
             return f"where_{NAMES[held]}({self.get(args[0])}, {branches})"
         texts = [self.get(arg, held) for arg in args]
         if OPS[op].compares:
-            return _compared(texts[0], _OPERATORS[op], texts[1], held)
+            return _compared(texts[0], OPERATORS[op], texts[1], held)
         return _applied(op, texts, held)
 
     def _cast(self, operand: Var, result: Var) -> str:
@@ -221,9 +227,9 @@ class ExpressionPrinter(Visitor):
 
 
 def _applied(op: str, texts: list[str], dtype: torch.dtype) -> str:
-    if op not in _OPERATORS:
+    if op not in OPERATORS:
         return f"{op}_{NAMES[dtype]}({', '.join(texts)})"
-    return f" {_OPERATORS[op]} ".join(texts) if texts[1:] else _OPERATORS[op] + texts[0]
+    return f" {OPERATORS[op]} ".join(texts) if texts[1:] else OPERATORS[op] + texts[0]
 
 
 def splat(number: Number, dtype: torch.dtype) -> str:
@@ -241,5 +247,5 @@ def _compared(left: str, operator: str, right: str, dtype: torch.dtype) -> str:
     return f"{left} {operator} {right}"
 
 
-def _times(stride: Size) -> str:
+def scaled(stride: Size) -> str:
     return "" if normal(stride) == 1 else f" * (i64)({c_size(stride)})"

@@ -20,7 +20,7 @@ from lowering.loops import (
 )
 from lowering.schedule import Sweep
 from lowering.sizes import Size, ceil_div, is_static, product
-from lowering.targets.cpu.expressions import ExpressionPrinter
+from lowering.targets.cpu.lookups import LookupPrinter
 from lowering.targets.cpu.product.arrangement import Interleaving
 from lowering.targets.cpu.product.kinds import stepped_axes
 from lowering.targets.cpu.product.plan import ProductPlan
@@ -31,7 +31,7 @@ from lowering.targets.cpu.text import Narrowing, c_size, element_name
 TURN = 4  # as in `panel.h`
 
 
-class ProductPrinter(ExpressionPrinter):
+class ProductPrinter(LookupPrinter):
     def __init__(
         self, loops: LoopKernel, held_as: Narrowing, plans: Mapping[Dot, ProductPlan]
     ) -> None:

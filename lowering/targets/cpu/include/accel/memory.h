@@ -188,6 +188,12 @@ DEFINE_TRANSPOSE(f64, f64, load_f64)
 DEFINE_TRANSPOSE(i64, i64, load_i64)
 
 // A user's index. One that is out of range is reported, and reads as 0 meanwhile.
+INLINE i64 in_range(i64 index, i64 size, int *strayed) {
+    const int fits = (uint64_t)index < (uint64_t)size;
+    *strayed |= !fits;
+    return fits ? index : 0;
+}
+
 INLINE vi32 in_range_i32(vi32 index, i64 size, int n, int *strayed) {
     vbool fits = (index >= 0) & (index <= (i32)least(size - 1, INT32_MAX));
     *strayed |= bits(~fits & first_lanes(n));

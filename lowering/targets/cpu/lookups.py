@@ -1,0 +1,105 @@
+"""Prints the lookups that all lanes share as plain C numbers, and asks early for their rows.
+
+In vectors, the chain from an index to its address would outlast a miss of the cache, and so keep
+the processor from starting on the next.
+"""
+
+import torch
+
+from lowering.ir import OPS, Buffer, Cast, Const, InRange, Map, Value, walk
+from lowering.ir.dtypes import NAMES
+from lowering.loops import Compute, Count, Fetch, LoopKernel, Put, Spread, Var, Window, statements
+from lowering.passes.broadcast import unbroadcast
+from lowering.sizes import is_static, product
+from lowering.targets.cpu.expressions import OPERATORS, ExpressionPrinter, scaled
+from lowering.targets.cpu.text import Narrowing, c_size, lane_type, literal
+
+AHEAD = 12  # lookups
+LARGE_TABLE = 1 << 20  # bytes
+_INTEGERS = (torch.int32, torch.int64)
+_FORMS = {"where": "{} ? {} : {}", "maximum": "most({}, {})", "minimum": "least({}, {})"}
+
+
+class LookupPrinter(ExpressionPrinter):
+    def __init__(self, loops: LoopKernel, held_as: Narrowing) -> None:
+        super().__init__(loops, held_as)
+        addresses = (address for each in statements(loops.body) for address in each.addresses)
+        self._in_lookups = set(walk(var.value for each in addresses for var in each.lookups))
+        self._numbers: dict[Var, str] = {}
+        self._guesses: dict[Var, str] = {}  # of the value some steps later, unchecked
+
+    def number(self, var: Var) -> str:
+        if isinstance(constant := unbroadcast(var.value), Const):
+            return literal(constant.number, torch.int64)
+        return self._numbers.get(var) or super().number(var)
+
+    def spread(self, spread: Spread) -> None:
+        super().spread(spread)
+        if self.lane not in spread.result.axes and spread.source in self._numbers:
+            self._numbers[spread.result] = self._numbers[spread.source]
+
+    def count(self, count: Count) -> None:
+        if not self._is_shared(count.result):
+            return super().count(count)
+        self._declare(count.result, c_size(count.address.access.offset))
+
+    def fetch(self, fetch: Fetch) -> None:
+        window = fetch.window
+        if not (self._is_shared(fetch.result) and window.place.dtype in _INTEGERS):
+            super().fetch(fetch)
+            return self._prefetch(window)
+        pointer = f"({self.pointer(window)})"
+        self._declare(fetch.result, f"*{pointer}")
+        for axis, span in window.address.spans.items():
+            if window.address.stride(axis) == 1 and isinstance(window.place.memory, Buffer):
+                exists = f"{c_size(span.sequence.start + AHEAD)} < {c_size(axis.length)}"
+                self._guesses[fetch.result] = f"{pointer}[{exists} ? {AHEAD} : 0]"
+
+    def put(self, put: Put) -> None:
+        super().put(put)
+        self._prefetch(put.window)
+
+    def compute(self, compute: Compute) -> None:
+        result, operands = compute.result, compute.operands
+        is_exact = all(each.dtype in (*_INTEGERS, torch.bool) for each in operands)
+        form = self._is_shared(result) and is_exact and _form(result.value)
+        if not form:
+            return super().compute(compute)
+        self._declare(result, form.format(*map(self.number, operands)))
+        # A check, a cast and the wrapping of negative indices mostly leave their last operand.
+        is_like = not isinstance(result.value, Map) or result.value.op == "where"
+        if is_like and operands[-1] in self._guesses:
+            self._guesses[result] = self._guesses[operands[-1]]
+
+    def _is_shared(self, var: Var) -> bool:
+        is_number = var.dtype in (*_INTEGERS, torch.bool)
+        return is_number and var.value in self._in_lookups and self.lane not in var.axes
+
+    def _declare(self, var: Var, text: str) -> None:
+        name = self._numbers[var] = self.code.name("at")
+        self.code(f"const {NAMES[lane_type(var.dtype)]} {name} = {text};")
+        sign = "-" if var.dtype == torch.bool else ""
+        self.names[var] = f"((v{NAMES[self.held_as(var.value)]}){{{sign}{name}}})"
+
+    def _prefetch(self, window: Window) -> None:
+        table, lookups = window.place.memory, window.address.lookups
+        if not (isinstance(table, Buffer) and lookups and lookups.keys() <= self._guesses.keys()):
+            return
+        size = product(table.shape) * table.dtype.itemsize
+        if not is_static(size) or size >= LARGE_TABLE:
+            later = (f"{self._guesses[var]}{scaled(stride)}" for var, stride in lookups.items())
+            self.code(f"__builtin_prefetch({' + '.join([self.unmoved(window), *later])});")
+
+
+def _form(value: Value) -> str | None:
+    """With a place for each operand."""
+    match value:
+        case InRange(_, size):
+            return f"in_range({{}}, {c_size(size)}, &strayed)"
+        case Cast(source, dtype) if torch.bool not in (source.dtype, dtype):
+            return "{}"
+        case Map(op, (_, _)) if OPS[op].compares or op in ("add", "sub", "mul", "and", "shr"):
+            return f"{{}} {OPERATORS[op]} {{}}"
+        case Map(op):
+            return _FORMS.get(op)
+    return None
