@@ -72,7 +72,8 @@ def _operation(node: fx.Node, module: fx.GraphModule) -> Operation:
     target = node.target if kind == "call" else None
     predicted = _type(node.meta.get("val"))
     traits = finds_sizes(node), kind == "input" and node.meta.get("is_frozen", False)
-    return Operation(node.name, kind, target, args, kwargs, predicted, *user_line(node), *traits)
+    details = *user_line(node), *traits, node.meta.get("copied_to", "")
+    return Operation(node.name, kind, target, args, kwargs, predicted, *details)
 
 
 def _plain(argument: Any) -> Any:

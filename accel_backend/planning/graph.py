@@ -66,6 +66,7 @@ class Operation:
     code: str = ""
     finds_sizes: bool = False  # from the data, as `nonzero` and `item` do
     is_frozen: bool = False  # an input that the user has promised not to change
+    copied_to: str = ""  # the input whose new value it is, if the caller has no other use for it
 
     @cached_property
     def sources(self) -> tuple[str, ...]:

@@ -42,6 +42,7 @@ def write_in_place(graph: Graph, updates: Mapping[int, int], views: Collection[i
     """`updates` gives the input that each of some results is copied to.
 
     `views` are the results that AOTAutograd makes again from an input, whatever the graph returns.
+    Any other update gets `meta["copied_to"]`, for `overwrites.py` and for the report.
     """
     if any(map(mutates, graph.nodes)):
         return
@@ -50,13 +51,20 @@ def write_in_place(graph: Graph, updates: Mapping[int, int], views: Collection[i
         results: Any = output.args[0]
         tensor, last = inputs[position], results[number]
         writes = _writes(last, tensor)
-        if not (writes and _is_large(tensor) and _layout(last) == _layout(tensor)):
-            continue
         fresh = [each for n, each in enumerate(results) if n != number and n not in views]
-        if _is_unseen(graph, tensor, writes, fresh):
+        is_partial = writes and _is_large(tensor) and _layout(last) == _layout(tensor)
+        if writes and is_partial and _is_unseen(graph, tensor, writes, fresh):
             output.update_arg(0, (*results[:number], tensor, *results[number + 1 :]))
             for write in reversed(writes):
                 _rewrite(graph, write, is_written=bool(_writes_within(write)))
+        elif (made := _base(last)).op == "call_function" and made not in map(_base, fresh):
+            made.meta["copied_to"] = tensor.name
+
+
+def _base(result: Any) -> Any:
+    while isinstance(result, Node) and is_view(result):
+        result = result.args[0]
+    return result
 
 
 def _writes(node: Any, source: Node) -> list[Node] | None:

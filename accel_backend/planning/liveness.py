@@ -47,13 +47,13 @@ class Demand:
         return {bypassed[tensor.stage] for tensor in self._reached if tensor.stage in bypassed}
 
     def results(self) -> set[Node]:
-        """The nodes whose memory the caller receives."""
+        """The nodes whose memory the caller receives, rather than a copy in one of the inputs."""
         found = set()
         for node in self.eager[-1].all_input_nodes:
             while is_view(node):
                 node = node.all_input_nodes[0]
             found.add(node)
-        return found
+        return {node for node in found if not node.meta["operation"].copied_to}
 
     def _has_effect(self, node: Node) -> bool:
         if node.target in (aten._assert_async.default, aten._assert_async.msg):

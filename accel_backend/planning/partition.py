@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from itertools import product as pairings
 
 import networkx as nx
@@ -17,11 +17,12 @@ from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Candidate, Trials, Verdict
 from accel_backend.planning.units import Units
 from accel_backend.torch_compat import must_run_in_order, mutates
-from lowering.ir import Dot, Origin, Patch, Tensor
+from lowering.ir import Const, Dot, Origin, Patch, Tensor
 from lowering.refusal import Refusal
 from lowering.targets.base import Target
 
 MOST_BETWEEN = 4  # groups that a merge takes in because they lie between its two ends
+MOST_COUNTERS = 32  # in one kernel
 MOST_IN_CHAIN = 12  # the same, between the scores of a softmax and the product that it weighs
 
 
@@ -112,13 +113,26 @@ class Partition:
     def _one_group_each(self) -> dict[Tensor, Group]:
         """The values and the positions of a topk are one piece of work."""
         together: dict[object, list[Tensor]] = defaultdict(list)
+        counters = count()
         for unit in filter(self._units.__contains__, self._units.order):
-            together[unit.stage or unit].append(unit)
+            together[unit.stage or self._batch(unit, counters) or unit].append(unit)
         groups: dict[Tensor, Group] = {}
         for members in together.values():
             target = self._translation.target_for(self._translation.device_of(members[0].origin))
             groups |= dict.fromkeys(members, Group(tuple(members), target))
         return groups
+
+    def _batch(self, unit: Tensor, counters: Iterator[int]) -> object:
+        """An optimiser counts steps for each parameter, which is not worth a launch for each."""
+        node = self._node(unit)
+        is_counter = unit in self._roots and node.meta["operation"].copied_to and not unit.shape
+        if is_counter and all(self._is_given(read.tensor) for read in unit.reads):
+            device = self._translation.device_of(unit.origin)
+            return device, self._translation.epoch[node], next(counters) // MOST_COUNTERS
+        return None
+
+    def _is_given(self, tensor: Tensor) -> bool:
+        return isinstance(tensor.body, Const) or self._node(tensor).op == "placeholder"
 
     def _connect(self, demand: Demand) -> Dependencies:
         graph = nx.DiGraph()

@@ -10,6 +10,7 @@ from accel_backend.planning.fx import from_fx, to_fx
 from accel_backend.planning.graph import Graph
 from accel_backend.planning.in_place import write_in_place
 from accel_backend.planning.liveness import Demand
+from accel_backend.planning.overwrites import Overwrites
 from accel_backend.planning.partition import Group, Partition, RefusedFusion
 from accel_backend.planning.plan import LIBRARY, Launch, Plan, Unfused
 from accel_backend.planning.steps import Steps, operation_of, source
@@ -59,8 +60,10 @@ def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
         # The next round never sees these products, nor why their readers did not take them in.
         refused = partition.refused_fusions
         unfused += [r for r in refused if withheld.get(translation.node_of[r.producer]) == LIBRARY]
+    steps = sorted(partition.steps, key=lambda step: step is demand.eager[-1])
+    Overwrites(partition, translation, demand, trials).apply(steps)
     written = Steps(translation, demand, runtimes)
-    for step in sorted(partition.steps, key=lambda step: step is demand.eager[-1]):
+    for step in steps:
         if isinstance(step, Node):
             written.run_in_eager(step)
         else:

@@ -125,9 +125,9 @@ class Translation:
         """Tells the rule whether it must, or may, overwrite its first argument."""
         first = next(iter(node.all_input_nodes), None)
         if first and mutates(node):
-            if _owner(first).op != "placeholder":
+            if owner(first).op != "placeholder":
                 raise Refusal(IN_PLACE)
-            b.destination = self._from_memory(first, b.target)
+            b.destination = self.from_memory(first, b.target)
         elif first in self.lowered and len(first.users) == 1 and self.epoch[first] == self._now:
             tensor, uses = self.lowered[first], []
             map_arg((node.args, node.kwargs), uses.append)
@@ -211,13 +211,13 @@ class Translation:
             raise Refusal(f"an argument of type {kind} is only known at run time")
         if node in self.lowered and self.epoch[node] == self._now:
             return Operand(b, self.lowered[node])
-        return Operand(b, self._from_memory(node, target))
+        return Operand(b, self.from_memory(node, target))
 
-    def _from_memory(self, node: Node, target: Target) -> Tensor:
+    def from_memory(self, node: Node, target: Target) -> Tensor:
         if node not in self._in_memory:
             layout = self._layout(node.meta["val"], target)
             axes, origin = tuple(map(Axis, layout.shape)), self._origin(node)
-            tensor = Tensor(axes, layout.dtype, None, origin, layout.strides, _owner(node))
+            tensor = Tensor(axes, layout.dtype, None, origin, layout.strides, owner(node))
             self._in_memory[node] = tensor
         tensor = self._in_memory[node]
         target.check(Read(tensor, (), ()))
@@ -261,7 +261,7 @@ def _is_patch(x: Operand) -> bool:
     return isinstance(x.tensor.body, Patch)
 
 
-def _owner(node: Node) -> Node:
+def owner(node: Node) -> Node:
     """The node whose memory this one shows."""
     while (is_view(node) or mutates(node)) and node.all_input_nodes:
         node = node.all_input_nodes[0]

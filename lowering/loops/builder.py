@@ -156,7 +156,11 @@ class _Builder:
             with self.scopes.loops(steps[depth:]):
                 for place, value in sweep.writes:
                     self._write(values, place, value, sweep.in_place)
-                for store in (each for each in sweep.members if isinstance(each, Store)):
+                stores = [each for each in sweep.members if isinstance(each, Store)]
+                if any(isinstance(each, Scatter) for each in stores[:-1]):
+                    for store in stores:  # one may read what another is about to overwrite
+                        values[store.value]
+                for store in stores:
                     self._store(values, store)
                 for state in states:
                     self._update(state, values)

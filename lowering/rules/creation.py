@@ -23,6 +23,7 @@ rule(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)(partia
 rule(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)(
     partial(constant, 0)
 )
+rule(aten.zero.default)(partial(constant, 0))
 rule(aten.ones.default, aten.ones_like.default, aten.new_ones.default)(partial(constant, 1))
 
 
