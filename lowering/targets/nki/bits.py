@@ -1,6 +1,9 @@
-"""Shifts and population counts of integers that are held as limbs."""
+"""Shifts, population counts and long products of integers that are held as limbs."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import reduce
+from itertools import product
 
 import torch
 
@@ -43,7 +46,34 @@ def popcount(i: Integers, x: Limbs, dtype: torch.dtype) -> Limbs:
     if i.span(x)[0] < 0:
         *lower, top = i.resized(x, dtype.itemsize // 2)
         x = (*lower, *_masked(i, top, BASE - 1))
-    return (reduce(lambda a, b: i.f.apply("add", a, b), (_ones(i, limb) for limb in x)),)
+    return (_sum(i, (_ones(i, limb) for limb in x)),)
+
+
+def multiply(i: Integers, x: Limbs, y: Limbs, dtype: torch.dtype) -> Limbs:
+    """Long multiplication, since float32 holds the product of a limb and a byte but no more."""
+    (larger, x), (smaller, y) = sorted(
+        ((max(map(abs, i.span(each))), each) for each in (x, y)), key=lambda pair: -pair[0]
+    )
+    if smaller < 2**8 or smaller * larger < EXACT or not i.fits(x, torch.int32):
+        return i.wrap(i.arithmetic("multiply", x, y), dtype)
+    digits = [
+        d for limb in i.resized(y, 2) for d in (*_masked(i, limb, 255), _quotient(i, limb, 8))
+    ]
+    columns: dict[int, list[Value]] = defaultdict(list)
+    for (row, limb), (place, digit) in product(enumerate(i.resized(x, 2)), enumerate(digits)):
+        term, column = i.f.apply("multiply", limb, digit), row + place // 2
+        if i.span((term,)) != (0, 0):
+            width = 8 if place % 2 else LIMB_BITS
+            (low,) = _masked(i, term, 2**width - 1)
+            columns[column].append(i.f.apply("multiply", low, 2**8) if place % 2 else low)
+            columns[column + 1].append(_quotient(i, term, width))
+    count = min(max(columns) + 1, dtype.itemsize // 2)
+    sums = [_sum(i, columns[column] or i.constant(0)) for column in range(count)]
+    return i.wrap(i.carry(sums), dtype)
+
+
+def _sum(i: Integers, terms: Iterable[Value]) -> Value:
+    return reduce(lambda a, b: i.f.apply("add", a, b), terms)
 
 
 def _ones(i: Integers, limb: Value) -> Value:
@@ -92,4 +122,6 @@ def _logical_right(i: Integers, limb: Value, places: Value) -> Value:
 
 
 def _masked(i: Integers, limb: Value, mask: int) -> Limbs:
+    if isinstance(limb, Const):
+        return i.constant(int(limb.number) & mask)
     return i.bitwise("bitwise_and", (limb,), i.constant(mask))

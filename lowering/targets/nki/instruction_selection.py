@@ -128,6 +128,8 @@ class _Selector:
                 return field
             case ir.Map("shl" | "shr" as op, (source, places)):
                 return bits.shift(i, op, results[source], results[places], value.dtype)
+            case ir.Map("mul", (left, right)) if _is_integer(value.dtype):
+                return bits.multiply(i, results[left], results[right], value.dtype)
             case ir.Map("popcount", (source,)):
                 return bits.popcount(i, results[source], value.dtype)
             case ir.Map(op, args) if _is_integer(args[0].dtype):
@@ -249,7 +251,7 @@ class _Selector:
     def _integer_map(self, op: str, x: Limbs, y: Limbs = ()) -> Limbs:
         i = self.i
         match op:
-            case "add" | "sub" | "mul":
+            case "add" | "sub":
                 return i.arithmetic(_NAMES[op], x, y)
             case "neg" | "not":
                 return i.arithmetic("subtract", i.constant(0 if op == "neg" else -1), x)

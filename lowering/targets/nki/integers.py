@@ -119,11 +119,11 @@ class Integers:
         count = max(2, len(x), len(y))
         if op != "multiply":
             pairs = zip(self.resized(x, count), self.resized(y, count), strict=True)
-            return self._carry([self.f.apply(op, *pair) for pair in pairs])
+            return self.carry([self.f.apply(op, *pair) for pair in pairs])
         x, y = sorted((x, y), key=lambda limbs: -max(map(abs, self.span(limbs))))
         if not self.fits(x, torch.int32):
             raise Refusal(NO_INT64)
-        return self._carry([self.f.apply(op, a, self.single(y)) for a in self.resized(x, count)])
+        return self.carry([self.f.apply(op, a, self.single(y)) for a in self.resized(x, count)])
 
     def compare(self, op: str, x: Limbs, y: Limbs) -> Value:
         if len(x) == len(y) == 1:
@@ -156,7 +156,7 @@ class Integers:
                 results.append(self.f.bounded(result, 0, min(masks)))
             else:
                 results.append(self.f.bounded(result, -limit if min(ends) < 0 else 0, limit - 1))
-        return self._carry(results)
+        return self.carry(results)
 
     def reduce(self, reducer: Reducer, x: Limbs, over: Axes) -> Limbs:
         if reducer is SUM:
@@ -178,14 +178,14 @@ class Integers:
             return f.bounded(f.reduce(SUM, limb, over), *(n * count for n in self.span((limb,))))
 
         if all(self._within(limb, (EXACT - BASE * (len(x) > 1)) // count + 1) for limb in x):
-            return self._carry(list(map(total, x)))
+            return self.carry(list(map(total, x)))
         sums: list[Value] = [f.value(0)]
         for limb in x if self._within(x[-1], BASE) else self.resized(x, len(x) + 1):
             upper, lower = map(total, self.divide(limb, 256))
             carried, kept = self.divide(upper, 256)
             own = f.apply("add", lower, f.apply("multiply", kept, 256))
             sums[-1:] = f.apply("add", sums[-1], own), carried
-        return self._carry(sums)
+        return self.carry(sums)
 
     def _are_limbs_of(self, x: Limbs, tile: Value) -> bool:
         return len(x) == tile.dtype.itemsize // 2 and all(
@@ -219,7 +219,7 @@ class Integers:
             limb = Limb(self.f.convert(x, torch.int32), dtype, 0)
         return self.f.bounded(limb, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
-    def _carry(self, raw: list[Value]) -> Limbs:
+    def carry(self, raw: list[Value]) -> Limbs:
         for number, limb in enumerate(raw):
             if not self._within(limb, EXACT):
                 raise Refusal("the chip computes this in float32, which is exact only up to 2**24")
