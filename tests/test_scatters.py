@@ -70,6 +70,20 @@ def test_gradients_of_lookups(target):
     assert scatters_in(check(fn, (x.requires_grad_(), at, new), target=target, grad=True))
 
 
+@pytest.mark.quick_on("cpu")
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags(mode, target):
+    def fn(table, at, offsets, weights):
+        rest = {"sum": {"per_sample_weights": weights}, "mean": {"padding_idx": 3}}.get(mode, {})
+        ragged = F.embedding_bag(at, table, offsets, mode=mode, include_last_offset=True, **rest)
+        return ragged, F.embedding_bag(at.view(-1, 8), table, mode=mode)
+
+    table, at, new = arguments()
+    table[at[5]] = table[at[8]] = torch.nan
+    offsets = torch.tensor([0, 0, 5, 90, 90, 300, COUNT, COUNT])
+    assert scatters_in(check(fn, (table, at, offsets, new[:, 0]), target=target))
+
+
 def test_sums_are_repeatable():
     x, at, new = torch.randn(50, 256), torch.randint(50, (4000,)), torch.randn(4000, 256)
     function = torch.compile(lambda: x.index_add(0, at, new), backend="accel")
