@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from lowering.ir import Dot, Index, Value, without
+import torch
+
+from lowering.ir import Axes, Dot, Index, Value, without
 from lowering.schedule import (
     Block,
     Constraint,
@@ -17,10 +19,11 @@ from lowering.schedule import (
 )
 from lowering.schedule.bundles import ending_with
 from lowering.sizes import Size, ceil_div, contiguous_strides, exact_quotient, floor_div, product
+from lowering.targets.cpu.prefetching import lookahead
 from lowering.targets.cpu.product.kinds import TableScan, stepped_axes
 from lowering.targets.cpu.product.packing import Strips
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along
-from lowering.targets.cpu.product.terms import Term
+from lowering.targets.cpu.product.terms import I16_PAIRS, Term
 from lowering.targets.cpu.product.thin import packed_fields, thin_product
 from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
 
@@ -32,6 +35,10 @@ class Interleaving(CpuSweep):
     term: Term
     rows: Size
     width: Size
+
+
+class Widening(CpuSweep):
+    """Copies rows of int8 to int16, which vectors of 32-bit lanes would do slowly."""
 
 
 def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) -> Pass:
@@ -134,6 +141,9 @@ def _is_panel_ready(dot: Dot, plan: ProductPlan, tile: Staging) -> bool:
 
 def _scalars(dot: Dot, plan: ProductPlan, tile: Staging) -> Sweep:
     depth, lane = stepped_axes(dot), tile.best_lane(plan.scalars, plan.scalars.axes)
+    is_bytes = plan.scalars.dtype == torch.int8 and lies_along(plan.scalars, dot, depth[0])
+    if is_bytes and plan.term is I16_PAIRS:
+        return _widened(plan, ending_with(plan.scalars.axes, *depth), tile)
     is_across = lane is plan.rows and plan.term.step == 1
     last = (*depth, plan.rows) if is_across else (plan.rows, *depth)
     layout, is_flat = ending_with(plan.scalars.axes, *last), len(depth) > 1 and not is_across
@@ -141,3 +151,15 @@ def _scalars(dot: Dot, plan: ProductPlan, tile: Staging) -> Sweep:
     fields = [] if copy.in_place else without(packed_fields([plan.scalars], depth), [copy.lane])
     steps = (step for step in copy.steps or () if step.axis not in fields)
     return replace(copy, steps=(*steps, *(Unrolled(axis, 1) for axis in fields)))
+
+
+def _widened(plan: ProductPlan, layout: Axes, tile: Staging) -> Sweep:
+    source, place = tile.places[plan.scalars], tile.place("scalars", plan.term.stored, layout)
+    return Widening(
+        steps=tuple(Vector(axis, 1) for axis in layout[:-1]),
+        reads={
+            plan.scalars: replace(source, ahead=lookahead(source, tile.tile, layout, tile.costs))
+        },
+        writes=((place, plan.scalars),),
+        in_place=True,
+    )

@@ -38,7 +38,7 @@ def with_packed(kernel: Kernel, dot: Dot, panel: Value, columns: Axis, width: in
     (depth,), index = dot.over, panel.index
     strip, step = Axis(ceil_div(columns.size, width), "r0"), Axis(depth.size, "r1")
     within = Axis(width, "r2")
-    column = Index({strip: width, within: 1})
+    column = Index.of(strip) * width + Index.of(within)
     if columns.size % width:  # the last strip repeats the last column
         column = Index.of(Map("minimum", (Iota(column), Const(columns.size - 1, torch.int64))))
     position = Index.offset((column, Index.of(step)), map(index.stride, (columns, depth)))

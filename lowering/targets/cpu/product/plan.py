@@ -36,6 +36,7 @@ class ProductPlan:
     has_strips: bool = False  # or else the panel lies in rows
     fetches_panel: bool = False  # early, since it is larger than the cache
     fetches_scalars: bool = False
+    fetches_result: bool = False
 
     @property
     def term(self) -> Term:

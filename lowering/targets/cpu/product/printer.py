@@ -21,7 +21,7 @@ from lowering.loops import (
 from lowering.schedule import Sweep
 from lowering.sizes import Size, ceil_div, is_static, product
 from lowering.targets.cpu.lookups import LookupPrinter
-from lowering.targets.cpu.product.arrangement import Interleaving
+from lowering.targets.cpu.product.arrangement import Interleaving, Widening
 from lowering.targets.cpu.product.kinds import stepped_axes
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.product.thin import ThinSweep
@@ -39,6 +39,7 @@ class ProductPrinter(LookupPrinter):
         self.sweep: Sweep | None = None  # that is being printed
         self.includes: list[tuple[str, dict[str, object]]] = []  # each with the macros it takes
         self._plans = plans
+        self._stores = loops.kernel.stores
         names = self._buffer_names
         buffers = (x.buffer for x in loops.kernel.values if isinstance(x, Load))
         self._buffer_names = names | {
@@ -55,6 +56,9 @@ class ProductPrinter(LookupPrinter):
         if isinstance(self.sweep, Interleaving):
             return self._interleave(to, self.sweep)
         *_, lane = to.address.spans
+        if isinstance(self.sweep, Widening):
+            sizes = ", ".join(map(c_size, (_valid(to, lane), source.place.ahead or 0)))
+            return self.code(f"widen_row({self.pointer(to)}, {self.pointer(source)}, {sizes});")
         sequences = source.address.access.sequences
         unit = next(a for a, each in sequences.items() if each.stride == 1 and each.size != 1)
         arguments = [self.pointer(to), c_size(to.address.stride(unit))]
@@ -85,6 +89,7 @@ class ProductPrinter(LookupPrinter):
         }
         if multiply.resumes:
             fields["resumes"] = f"{c_size(sum(multiply.resumes))} > 0"
+        fields |= self._result_fields(dot, sums, row, column)
         if plan.fetches_scalars:
             fields["fetches_scalars"] = "true"
         if plan.fetches_panel:  # the blocks of rows share the work of asking for the next strip
@@ -98,6 +103,23 @@ class ProductPrinter(LookupPrinter):
         with self.code.indented(f"{plan.term.name}_multiply((product) {{", f"}}, {shape});"):
             for name, text in fields.items():
                 self.code(f".{name} = {text},")
+
+    def _result_fields(self, dot: Dot, sums: Window, row: Axis, column: Axis) -> dict[str, str]:
+        """A large result is asked for while its sums are made, so that its writes need not wait."""
+        spans = sums.address.spans
+        for store in self._stores if self._plans[dot].fetches_result else ():
+            index, size = store.index, store.dtype.itemsize
+            if set(index.terms) == set(dot.axes) and index.stride(column) == 1:
+                starts = (spans[axis].sequence.start * step for axis, step in index.strides.items())
+                pointer = (
+                    f"{self._buffer_names[store.buffer]} + ({c_size(index.constant + sum(starts))})"
+                )
+                return {
+                    "result": f"(const char *)({pointer})",
+                    "result_stride": c_size(index.stride(row) * size),
+                    "result_size": str(size),
+                }
+        return {}
 
     def compute(self, compute: Compute) -> None:
         sums = self.sweep.members if isinstance(self.sweep, ThinSweep) else ()

@@ -5,6 +5,12 @@
 #pragma once
 #include "memory.h"
 
+// GCC's allocator, working loop by loop, spills a block of sums that only just fits. Before release
+// 12 this pragma forgets the command line, so it repeats what results depend on.
+#ifndef __clang__
+#pragma GCC optimize("ira-region=one", "fp-contract=off", "wrapv", "no-strict-aliasing")
+#endif
+
 #define TURN 4  // steps of the depth in each turn of the innermost loop
 
 typedef struct {
@@ -16,6 +22,8 @@ typedef struct {
     i64 panel_stride;   // from one step to the next
     i64 column_stride;  // 1 for rows. A strip starts at its first column times this.
     i64 depth;
+    const char *result;  // where the sums are bound for, if anywhere, with its strides in bytes
+    i64 result_stride, result_size;
     bool resumes;          // whether the sums hold the result of the depth before
     bool fetches_scalars;  // of the next rows, early
     int lines_ahead;       // of the panel, to ask for in each turn

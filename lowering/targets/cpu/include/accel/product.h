@@ -48,6 +48,10 @@ INLINE void P(block)(const product p, i64 row, const char **ahead, const int row
     const FACTOR *panel = p.panel;
     const char *early = *ahead;
     const i64 stride = STEP * p.depth_stride;
+    if (p.result_size && !p.resumes)
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int j = 0; j < vectors * LANES * p.result_size; j += 64)
+                __builtin_prefetch(p.result + (row + i) * p.result_stride + j, 0, 2);
     FACTORS held[16][4];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = (FACTORS){0};
@@ -95,6 +99,7 @@ INLINE void P(multiply)(const product p, i64 rows, i64 columns, const int height
             const FACTOR *panel = (const FACTOR *)p.panel + column * p.column_stride + done * p.panel_stride;
             product part = p;
             part.sums = (FACTOR *)p.sums + column, part.panel = panel;
+            part.result += column * p.result_size;
             part.scalars = (const STORED *)p.scalars + done * STEP * p.depth_stride;
             part.depth = least(STRETCH, steps - done), part.resumes |= done > 0;
             const char *ahead = (const char *)(panel + distance_ahead(part, column, columns, width));

@@ -34,6 +34,18 @@ INLINE void remove_offset(const product p, i64 rows, i64 columns) {
 #define IN_REGISTER(v)
 #endif
 
+// Makes a row of bytes into scalars for the term below.
+INLINE void widen_row(i16 *to, const i8 *from, i64 length, i64 ahead) {
+    i64 i = 0;
+    for (; i + 2 * LANES <= length; i += 2 * LANES) {
+        vi32 wide;
+        __asm__("vpmovsxbw %1, %0" : "=v"(wide) : "m"(*(const i8(*)[2 * LANES])(from + i)));
+        store_i32((i32 *)(to + i), wide, LANES);
+        __builtin_prefetch(from + i + ahead, 0, 2);
+    }
+    for (; i < length; i++) to[i] = from[i];
+}
+
 INSTRUCTION(dot_pairs, i32, "vpmaddwd")
 INLINE vi32 add_i16_pairs(vi32 scalar, vi32 column, vi32 sums) {
     sums += dot_pairs_i32(scalar, column);
