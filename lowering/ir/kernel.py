@@ -16,6 +16,7 @@ from lowering.ir.values import (
     Buffer,
     Carry,
     Dot,
+    Fold,
     Gather,
     InRange,
     Load,
@@ -62,6 +63,11 @@ class Kernel:
     @property
     def scatters(self) -> list[Scatter]:
         return [store for store in self.stores if isinstance(store, Scatter)]
+
+    @cached_property
+    def weighings(self) -> list[Fold]:
+        """The folds that weigh other values. Lowered, each may hold a product of its own."""
+        return [stage for stage in self.stages if isinstance(stage, Fold) and stage.others]
 
     @cached_property
     def tile_tests(self) -> list[Stage]:

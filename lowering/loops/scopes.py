@@ -44,6 +44,10 @@ class Scopes:
     def body(self) -> Body:
         return tuple(self._open[-1].body)
 
+    @property
+    def is_sealed(self) -> bool:
+        return any(scope.is_sealed for scope in self._open)
+
     def emit(self, statement: Statement) -> None:
         self._open[-1].body.append(statement)
 

@@ -93,7 +93,9 @@ class Values:
 
     def _hoisted(self, value: Value) -> Var:
         # Repeating a value takes no work, so a broadcast goes wherever its source does.
-        axes = (*unbroadcast(value).axes, *self._placement.pieces(value))
+        # Steps stay within one piece, so what stands for a piece may leave their loops.
+        pieces = () if self._scopes.is_sealed else self._placement.pieces(value)
+        axes = (*unbroadcast(value).axes, *pieces)
         place = self._place_of(value)
         needs = (*axes, *(place.index.lookups if place else value.operands))
         return self._scopes.once(value, needs, partial(self._emit, self.variable(value)))

@@ -84,7 +84,7 @@ def _races(load: Value, scatter: Scatter, kernel: Kernel) -> bool:
 
 def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     """Refuse a fusion that would cost more than the memory traffic that it saves."""
-    weighing = [stage for stage in kernel.stages if isinstance(stage, Fold) and stage.others]
+    weighing = kernel.weighings
     for fold in weighing:
         _check_weighing(fold, kernel, limits)
     kernel = with_folds_lowered(kernel, limits, sizes)

@@ -86,7 +86,7 @@ def launches(trace):
     return len(kinds) - kinds.count("split")
 
 
-@pytest.mark.parametrize("target", ["loops"])
+@pytest.mark.quick_on("loops")
 @pytest.mark.parametrize("fn", SPELLINGS)
 def test_any_spelling_is_one_kernel(fn, target):
     assert launches(check(fn, heads(), target=target)) == 1
@@ -99,7 +99,7 @@ def holes(queries, keys):
     return mask
 
 
-@pytest.mark.parametrize("target", ["loops"])
+@pytest.mark.quick_on("loops", "cpu")
 @pytest.mark.parametrize("masking", ["causal", "holes"])
 def test_torchs_operator(masking, target):
     def fn(q, k, v, mask):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from lowering.ir import SUM, Carry, Reduce
+from lowering.ir import SUM, Piece, Reduce, Stage, walk
 from lowering.ir.dtypes import NAMES
 from lowering.loops import State, Update, Var, Window
 from lowering.targets.cpu.costs import Costs
@@ -57,6 +57,10 @@ class Reduction(Accumulator):
         stage = self.stage
         is_long = self.costs.vectors(stage.over, None, self.lane) > LONG_SUM
         is_long |= not all(isinstance(axis.size, int) for axis in stage.over)
+        # An online fold cascades by itself: it adds up the sums of its pieces.
+        is_long &= not any(
+            isinstance(x, Piece) for x in walk(stage.operands, lambda x: isinstance(x, Stage))
+        )
         cascades = is_long and stage.reducer is SUM and stage.dtype == torch.float32
         return f"{'long_' * cascades}{stage.reducer.name}_{NAMES[stage.dtype]}"
 
@@ -71,30 +75,3 @@ class Reduction(Accumulator):
         lanes = f"{self.type}_lanes(&{self.name})"
         combine = f"{self.stage.reducer.combine}_{NAMES[self.stage.dtype]}"
         self.printer.store(results[0], f"across({combine}, {lanes})" if self.folds else lanes)
-
-
-class OnlineFold(Accumulator):
-    stage: Carry
-
-    @property
-    def type(self) -> str:
-        name = f"carried_{len(self.stage.initial)}_{NAMES[self.stage.dtype]}"
-        vectors = f"v{NAMES[self.stage.dtype]} numbers[{len(self.stage.initial)}]"
-        self.printer.types[name] = f"struct {{ {vectors}; }}"
-        return name
-
-    def number(self, number: int) -> str:
-        return f"{self.name}.numbers[{number}]"
-
-    def start(self, state: State) -> None:
-        dtype = self.stage.dtype
-        initial = (f"splat_{NAMES[dtype]}({literal(x, dtype)})" for x in self.stage.initial)
-        self.declare(f"{{{{{', '.join(initial)}}}}}")
-
-    def update(self, update: Update) -> None:
-        for number, operand in enumerate(update.operands):
-            self.code(f"{self.number(number)} = {self.vector(operand)};")
-
-    def finish(self, *results: Window) -> None:
-        for number, window in enumerate(results):
-            self.printer.store(window, self.number(number))

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from lowering.ir import Dot, Reduce, Scan, Stage
+from lowering.ir import Dot, Scan, Stage
 from lowering.ir.dtypes import NAMES
 from lowering.loops import (
     Advance,
+    Compute,
     Finish,
     Loop,
     LoopKernel,
     Note,
-    Recall,
     Resume,
     RunLoop,
     Section,
@@ -21,11 +21,12 @@ from lowering.loops import (
     State,
     Suspend,
     Update,
+    When,
     Window,
 )
 from lowering.schedule import Block, Grid, Unrolled
 from lowering.sizes import Size, ceil_div, product
-from lowering.targets.cpu.accumulators import Accumulator, OnlineFold, Reduction
+from lowering.targets.cpu.accumulators import Accumulator, Reduction
 from lowering.targets.cpu.product.printer import ProductPrinter
 from lowering.targets.cpu.product.thin import ThinSweep
 from lowering.targets.cpu.schedule import CpuSchedule
@@ -78,9 +79,20 @@ class Printer(ProductPrinter):
             lines = f"FOR_LANES({counter}, {span}, {{", "});"
         else:
             step = f"{counter}++" if size == 1 else f"{counter} += {c_size(size)}"
-            lines = f"for (i64 {counter} = 0; {counter} < {span}; {step}) {{", "}"
+            start, stop = c_size(loop.start), c_size(loop.stop)
+            lines = f"for (i64 {counter} = {start}; {counter} < {stop}; {step}) {{", "}"
         with self.code.indented(*lines):
             self.visit(loop.body)
+
+    def compute(self, compute: Compute) -> None:
+        if compute.result.value not in self._schedule.weights:
+            return super().compute(compute)
+        self.assign(compute.result, f"weight_f32({self.get(compute.operands[0])})")
+
+    def when(self, when: When) -> None:
+        assert isinstance(when.condition, Window)
+        with self.code.indented(f"if (*({self.pointer(when.condition)})) {{", "}"):
+            self.visit(when.body)
 
     def run_loop(self, loop: RunLoop) -> None:
         start, count, span = loop.level.counter, loop.level.valid, c_size(loop.level.span)
@@ -138,11 +150,6 @@ class Printer(ProductPrinter):
         if accumulator.name != slot:
             self.code(f"{slot} = {accumulator.name};")
 
-    def recall(self, recall: Recall) -> None:
-        fold = self._accumulators[recall.state.stage]
-        assert isinstance(fold, OnlineFold)
-        self.assign(recall.result, fold.number(recall.number))
-
     def update(self, update: Update) -> None:
         if isinstance(update.state.sweep, ThinSweep):
             return self.update_block(update)
@@ -172,6 +179,4 @@ class Printer(ProductPrinter):
 
 def _kind_of(state: State) -> type[Accumulator]:
     assert isinstance(state.sweep, CpuSweep)
-    if state.sweep.method:
-        return SEARCHES[state.sweep.method]
-    return Reduction if isinstance(state.stage, Reduce) else OnlineFold
+    return SEARCHES[state.sweep.method] if state.sweep.method else Reduction

@@ -17,14 +17,18 @@ from lowering.ir import (
     Dot,
     Kernel,
     Load,
+    Map,
+    Piece,
     Scan,
     Stage,
     TopK,
+    Value,
     scans_used,
     volume,
     walk,
     without,
 )
+from lowering.ir.folds import Softmax
 from lowering.passes.bounds import INT32_MAX
 from lowering.refusal import Refusal
 from lowering.schedule import Grid, Indexing, Pass, Placement, Schedule, Tiling
@@ -35,6 +39,7 @@ from lowering.sizes import Size, Sizes, ceil_div, floor_div
 from lowering.targets.cpu.arrangement import Arranger
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
+from lowering.targets.cpu.product.chain import plan_chain
 from lowering.targets.cpu.product.choice import plan_product
 from lowering.targets.cpu.product.packing import with_packed
 from lowering.targets.cpu.product.plan import ProductPlan, stream_order
@@ -65,9 +70,19 @@ class CpuSchedule(Schedule):
         return Narrowing(self.kernel, self.sizes)
 
     @cached_property
+    def weights(self) -> set[Value]:
+        """The exponentials of an online softmax, which are at most 1 and sum to at least that."""
+        values = self.kernel.values
+        if not all(isinstance(x.folder, Softmax) for x in values if isinstance(x, Piece)):
+            return set()
+        exponentials = (x for x in values if isinstance(x, Map) and x.op == "exp")
+        return {x for x in exponentials if self.placement.pieces(x) and x.dtype == torch.float32}
+
+    @cached_property
     def work(self) -> dict[Bundle | Stage, Size]:
         """In elements."""
-        work: dict[Bundle | Stage, Size] = {bundle: volume(bundle.axes) for bundle in self.bundles}
+        real = (each for each in self.bundles if each.members[0] not in self.kernel.tile_tests)
+        work: dict[Bundle | Stage, Size] = {bundle: volume(bundle.axes) for bundle in real}
         for dot in self.kernel.dots:
             work[dot] = floor_div(volume((*dot.axes, *dot.over)), DEPTH_PER_ELEMENT)
         return work
@@ -89,6 +104,8 @@ def fusion_limits(machine: Machine) -> FusionLimits:
         enough_rows=machine.threads,
         small_work=2 * WORTH_A_LAUNCH,
         longest_row=machine.cache_bytes // 4,
+        chains_products=True,
+        tests_tiles=True,
     )
 
 
@@ -102,7 +119,7 @@ def schedule_kernel(kernel: Kernel, machine: Machine, sizes: Sizes) -> list[CpuS
         kernel, whole, machine
     ):
         schedules = [_schedule(each, machine, sizes) for each in split(kernel, *cut, sizes)]
-    elif kernels := _with_weights_packed(whole):
+    elif not kernel.weighings and (kernels := _with_weights_packed(whole)):
         schedules = [_schedule(each, machine, sizes) for each in kernels]
     if any(_overflows(stage, sizes) for each in schedules for stage in each.kernel.stages):
         raise Refusal("positions within a row would not fit in 32 bits")
@@ -121,6 +138,18 @@ def _schedule(kernel: Kernel, machine: Machine, sizes: Sizes) -> CpuSchedule:
         constraints = (*starmap(Grid, rows.items()), *starmap(Tiling, pieces.items()))
         return CpuSchedule(
             kernel, constraints, placement, bundles=bundles, costs=costs, sizes=sizes
+        )
+    if chain := plan_chain(placement, machine, costs, sizes):
+        units = {dot: plan.matrix_unit(dot, costs.lanes) for dot, plan in chain.plans.items()}
+        return CpuSchedule(
+            kernel,
+            chain.constraints,
+            placement,
+            units,
+            bundles=bundles,
+            costs=costs,
+            sizes=sizes,
+            products=chain.plans,
         )
     (dot,) = kernel.dots
     readers = [bundle for bundle in bundles if dot in bundle.reads]
