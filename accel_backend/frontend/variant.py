@@ -8,6 +8,7 @@ from accel_backend.options import Options
 from accel_backend.planning.plan import Call, Launch, Plan
 from accel_backend.runtime import Launcher
 from accel_backend.runtime.cuda_graphs import replayed
+from accel_backend.runtime.division import divided
 from accel_backend.runtime.folding import Folding
 from accel_backend.runtime.host import Function, Host, Listener
 from accel_backend.runtime.routine import Routine
@@ -35,9 +36,9 @@ class Variant:
             return
         whole = Routine.whole(plan)
         host = self._unfolded = Host(plan, launchers, trusts_inputs, on_failure, whole)
-        if parts := whole.divided():
-            self._folding = Folding(parts[0], launchers)
-            host = Host(plan, launchers, trusts_inputs, on_failure, parts[1])
+        if parts := divided(whole):
+            self._folding = Folding(parts.once, launchers)
+            host = Host(plan, launchers, trusts_inputs, on_failure, parts.each_call)
         direct = host.function()
         function = replayed(direct, plan) if options.cuda_graphs else direct
         if function is direct:  # the device itself names the kernels of a replay

@@ -31,7 +31,8 @@ def is_worth_keeping(tensor: Tensor, sizes: Sizes) -> bool:
 
     That is not so of quantised weights that have been widened, nor of a product of thin factors.
     """
-    sources, pending = set(), [tensor]
+    sources: set[Tensor] = set()
+    pending = [tensor]
     while pending:
         fresh = {read.tensor for read in pending.pop().reads} - sources
         sources |= fresh

@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from accel_backend.planning.plan import Expression, Variable
-from accel_backend.runtime.runs import Run, planned_bytes
+from accel_backend.runtime.routine import planned_bytes
+from accel_backend.runtime.runs import Run
 
 
 def shared_buffers(run: Run) -> tuple[list[Expression], dict[str, int]]:

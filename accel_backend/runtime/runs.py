@@ -1,6 +1,5 @@
 """Finds the stretches of a routine that can be one native call."""
 
-import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,9 +10,9 @@ from typing import NamedTuple
 import torch
 
 from accel_backend.planning.graph import Operation, TensorType, TracedSize
-from accel_backend.planning.plan import Call, Check, Launch, Plan, Step, Variable, evaluate
+from accel_backend.planning.plan import Call, Check, Launch, Step, Variable
 from accel_backend.runtime import Launcher
-from accel_backend.runtime.routine import Routine, made_by
+from accel_backend.runtime.routine import Routine, made_by, planned_bytes
 from accel_backend.torch_compat import aten
 
 # A run allocates its results at its start and frees its inputs at its end, so it is cut short
@@ -99,11 +98,6 @@ def with_runs(
         steps += within
     ordered = replace(routine, steps=steps)
     return ordered, [Run(ordered, each, found) for each, found in zip(ranges, finder.addresses)]
-
-
-def planned_bytes(plan: Plan) -> Callable[[Variable], int]:
-    values = plan.domain.bind(plan.domain.planned_at)
-    return lambda x: math.prod(evaluate(size, values) for size in x.shape) * x.dtype.itemsize
 
 
 class _Finder:

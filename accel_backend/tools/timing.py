@@ -12,6 +12,7 @@ import torch
 from accel_backend.frontend.supply import load_kernels
 from accel_backend.planning.graph import Operation
 from accel_backend.planning.plan import Call, Launch, Plan
+from accel_backend.runtime.division import divided
 from accel_backend.runtime.folding import Folding
 from accel_backend.runtime.host import Function, Host
 from accel_backend.runtime.routine import Routine
@@ -47,10 +48,10 @@ class Stopwatch:
         """What `frozen` leaves to the first call is not timed."""
         launchers, timed = load_kernels(plan), partial(self._timed, plan)
         whole = Host(plan, launchers, trusts_inputs=False)
-        if not (parts := Routine.whole(plan).divided()):
+        if not (parts := divided(Routine.whole(plan))):
             return whole.function(timed)
-        rest = Host(plan, launchers, trusts_inputs=False, routine=parts[1])
-        return Folding(parts[0], launchers).before(rest.function(timed), whole)
+        rest = Host(plan, launchers, trusts_inputs=False, routine=parts.each_call)
+        return Folding(parts.once, launchers).before(rest.function(timed), whole)
 
     def _timed(
         self, plan: Plan, step: Launch | Call, function: Callable[..., Any]

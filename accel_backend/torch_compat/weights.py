@@ -13,6 +13,8 @@ _IN_A_MODULE = re.compile(r"\._(parameters|buffers)\[[^\[]*\]$")
 
 def weights_of(module: GraphModule, example_inputs: Sequence[Any]) -> tuple[int, ...]:
     """Their places among the inputs of Dynamo's graph. A cache at a static address is not one."""
+    if any(isinstance(x, list | tuple | dict) for x in example_inputs):
+        return ()  # AOTAutograd flattens those, which shifts the places
     inputs = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
     return tuple(
         place

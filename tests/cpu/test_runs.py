@@ -51,3 +51,14 @@ def test_the_kernel_that_fails_is_named_and_the_next_call_is_sound():
         function(*given, torch.arange(30))
     rows = torch.arange(30) % 20
     torch.testing.assert_close(function(*given, rows), fn(*given, rows))
+
+
+def test_views_across_a_write_in_place_do_not_cut_the_run():
+    def step(cache, at, x, weight):
+        _, keys, values = F.linear(x, weight).split(8, -1)
+        cache.index_copy_(0, at, keys)
+        window = cache[3:]
+        return values @ window[::2].T, window[1:, 2:] * 2, values[1:]
+
+    calls = [(torch.randn(4096, 8), torch.tensor([5, 9]), *inputs(2)) for _ in range(2)]
+    assert len(check(step, *calls, target="cpu").runs) == 2

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from accel_backend.errors import BuildError
+from accel_backend.frontend import supply
 from accel_backend.runtime import folding
 from tests.harness import running_on, traced
 
@@ -119,6 +121,24 @@ def test_widened_weights_are_not_kept(compiled):
     with traced() as trace:
         close(function(x), F.linear(x, module.codes.float()))
     assert len(trace.ran) == 1
+
+
+def test_nor_are_those_that_eager_needs_widened(compiled):
+    module = nn.Module()
+    module.register_buffer("codes", torch.randint(-9, 9, (256, 256, 3, 3), dtype=torch.int8))
+    function, x = compiled(lambda x: F.conv2d(x, module.codes.float())), torch.randn(1, 256, 3, 3)
+    with traced() as trace:
+        assert all("aten._to_copy" in ops_of_a_call(trace, function, x)[1] for _ in range(2))
+
+
+def test_a_kernel_that_is_rejected_while_folding_leaves_the_call_to_eager(compiled, monkeypatch):
+    def rejected(*_):
+        raise BuildError("planted in folding")
+
+    monkeypatch.setattr(supply, "load_kernels", lambda plan: dict.fromkeys(plan.launches, rejected))
+    module, x = Search(), torch.randn(5, 16)
+    with pytest.warns(UserWarning, match="planted in folding"):
+        close(compiled(module)(x), module(x))
 
 
 def test_gradients_and_weights_that_are_trained(compiled):
