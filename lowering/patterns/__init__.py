@@ -4,7 +4,16 @@ A pattern is tried before its operator's rule. It gets the builder, a `Match` to
 operators around, and the rule's arguments. It returns what the rule would, or None to pass.
 """
 
-from lowering.patterns import bags, cosines, maxima, races, sorts, sparse_products  # noqa: F401
+from lowering.patterns import (  # noqa: F401
+    bags,
+    cosines,
+    literals,
+    maxima,
+    races,
+    samplers,
+    sorts,
+    sparse_products,
+)
 from lowering.patterns.registry import PATTERNS, Match
 
 __all__ = ["PATTERNS", "Match"]

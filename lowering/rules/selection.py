@@ -38,8 +38,6 @@ def topk(
 def sort(
     b: Builder, x: Operand, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> tuple[Operand, Operand]:
-    if (longest := b.target.longest_sort) and not b.sizes.at_most(_length(x, dim), longest):
-        raise Refusal(f"a whole sort of more than {longest} values is faster in eager")
     return best(b, x, _length(x, dim), dim, descending)
 
 

@@ -28,7 +28,6 @@ class Target(ABC):
     name: str
     limits: FusionLimits
     static_shapes = False  # whether each new size needs kernels of its own
-    longest_sort: int | None = 128  # of a row that its topk of everything sorts faster than eager
     sorts_masked_rows_quickly = False  # whether values that tie for last cost its sort little
     grouped_products = False  # whether it is quick at a product whose rows each pick a matrix
 

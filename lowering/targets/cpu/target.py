@@ -24,7 +24,6 @@ LARGE_PRODUCT = 128  # along every side
 
 class CpuTarget(Target):
     name = "cpu"
-    longest_sort = None
     sorts_masked_rows_quickly = True
     grouped_products = True
 

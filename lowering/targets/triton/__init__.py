@@ -20,7 +20,6 @@ DEEP_PRODUCT_ON_TENSOR_CORES = 1023
 class TritonTarget(Target):
     name = "triton"
     limits = LIMITS
-    longest_sort = None
     grouped_products = True
 
     def __init__(self, gpu: Gpu, device: str = "cuda", autotune: bool = False) -> None:
