@@ -219,7 +219,7 @@ class Partition:
         for patch in (member for member in members if isinstance(member.body, Patch)):
             if patch.overwrites in members or not members.isdisjoint(self._readers[patch]):
                 raise Refusal("a scatter works on a tensor in memory")
-        if members & self._units.folded and not all(map(self._units.is_frozen, members)):
+        if members & self._units.folded and not all(x.origin.is_frozen for x in members):
             raise Refusal("what follows from frozen weights alone is computed once")
         for costly in (members - chained) & self._units.hoisted:
             is_read_here = not members.isdisjoint(self._readers[costly])

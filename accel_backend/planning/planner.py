@@ -50,7 +50,7 @@ def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
         if needed := demand.bypassed_in_vain():
             unavoidable |= needed
             continue
-        partition = _partition(translation, demand, trials, frozen)
+        partition = _partition(translation, demand, trials)
         newly_withheld = dict.fromkeys(_spilled_attention(partition, translation), LIBRARY)
         newly_withheld |= _to_withhold(partition, translation)
         newly_withheld = newly_withheld or dict(_refused_after_all(partition, translation, trials))
@@ -84,17 +84,11 @@ def _plain(refused: Iterable[RefusedFusion]) -> Iterator[Unfused]:
     return (Unfused(source(why.producer), source(why.consumer), why.reason) for why in refused)
 
 
-def _partition(
-    translation: Translation, demand: Demand, trials: Trials, frozen: set[str]
-) -> Partition:
+def _partition(translation: Translation, demand: Demand, trials: Trials) -> Partition:
     """A unit that its target refuses gets another chance, with plain operands from memory."""
-
-    def is_frozen(tensor: Tensor) -> bool:
-        return translation.node_of[tensor.origin].name in frozen
-
     forced: set[Tensor] = set()
     while True:
-        units = Units(demand.roots.values(), forced, translation.symbols.sizes, is_frozen)
+        units = Units(demand.roots.values(), forced, translation.symbols.sizes)
         partition = Partition(translation, demand, units, trials)
         refused = (group for group in partition.groups if partition.tried(group)[1].refusal)
         operands = {r.tensor for group in refused for unit in group.members for r in unit.reads}

@@ -1,7 +1,7 @@
 """The tensors at which a kernel may end. All others are computed wherever they are read."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 import networkx as nx
 
@@ -20,14 +20,7 @@ LARGE = 1 << 16  # elements, beyond which repeating a costly operator is worse t
 class Units:
     """The roots, the stages, and what would be wasteful to compute more than once."""
 
-    def __init__(
-        self,
-        roots: Iterable[Tensor],
-        forced: Collection[Tensor],
-        sizes: Sizes,
-        is_frozen: Callable[[Tensor], bool],
-    ) -> None:
-        self.is_frozen = is_frozen
+    def __init__(self, roots: Iterable[Tensor], forced: Collection[Tensor], sizes: Sizes) -> None:
         self._sizes = sizes
         self._roots = dict.fromkeys(roots)
         self.order = _dependencies_first(self._roots)
@@ -106,7 +99,7 @@ class Units:
         return set(recipes)
 
     def _is_folded(self, tensor: Tensor, users: Iterable[Tensor]) -> bool:
-        is_last = self.is_frozen(tensor) and not all(map(self.is_frozen, users))
+        is_last = tensor.origin.is_frozen and not all(user.origin.is_frozen for user in users)
         return is_last and is_worth_keeping(tensor, self._sizes)
 
     def _is_small(self, tensor: Tensor, beside: Tensor) -> bool:
