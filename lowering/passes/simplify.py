@@ -1,5 +1,6 @@
 """Simplifications of one value that change no bit of any result."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from lowering.ir import Cast, Const, InRange, Map, Value
 from lowering.ir.dtypes import HALVES, extremes, held_by
+from lowering.passes.ranges import lies_within
 from lowering.sizes import is_static
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -23,20 +25,13 @@ def simplify(value: Value) -> Value:
             return source
         case Map(op, (Const(first), Const(second))) if op in _COMPARISONS:
             return Const(_COMPARISONS[op](first, second), torch.bool)
-        case Map("lt", (number, Const(0))) if _is_byte(number):
+        case Map("lt", (number, Const(0))) if lies_within(number, 0, math.inf):
             return Const(False, torch.bool)
-        case InRange(index, size) if _is_byte(index) and is_static(size) and size >= 256:
+        case InRange(index, size) if is_static(size) and lies_within(index, 0, size - 1):
             return index
         case Map("where", (_, chosen, otherwise)) if chosen is otherwise:
             return chosen
     return value
-
-
-def _is_byte(value: Value) -> bool:
-    """Whether it is an unsigned byte, however widened."""
-    while isinstance(value, Cast) and value.dtype.itemsize > 1:
-        value = value.value
-    return value.dtype == torch.uint8
 
 
 def _converts_exactly(number: Any, dtype: torch.dtype) -> bool:

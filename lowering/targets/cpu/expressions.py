@@ -26,6 +26,7 @@ from lowering.loops import (
     statements,
 )
 from lowering.passes.broadcast import unbroadcast
+from lowering.passes.ranges import is_held_by
 from lowering.printing.lines import Lines
 from lowering.sizes import Size, normal
 from lowering.targets.cpu.text import Narrowing, c_size, element_name, lane_type, literal
@@ -83,7 +84,10 @@ class ExpressionPrinter(Visitor):
         held = self.held_as(fetch.result.value)
         self.assign(fetch.result, _converted(text, lane_type(place.dtype), held))
         if place.ahead:
-            self.code(f"__builtin_prefetch({pointer} + {c_size(place.ahead)});")
+            self.prefetch(f"{pointer} + {c_size(place.ahead)}")
+
+    def prefetch(self, pointer: str) -> None:
+        self.code(f"__builtin_prefetch({pointer});")
 
     def write(self, write: Write) -> None:
         self.store(write.window, self.get(write.source, lane_type(write.window.place.dtype)))
@@ -223,6 +227,7 @@ class ExpressionPrinter(Visitor):
         is_rounded = result.dtype in SMALL_INTEGERS or (
             result.dtype in HALVES and result in self._exact
         )
+        is_rounded = is_rounded and not is_held_by(operand.value, result.dtype)
         return f"round_to_{NAMES[result.dtype]}({text})" if is_rounded else text
 
 

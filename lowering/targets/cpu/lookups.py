@@ -16,6 +16,7 @@ from lowering.targets.cpu.text import Narrowing, c_size, lane_type, literal
 
 AHEAD = 12  # lookups
 LARGE_TABLE = 1 << 20  # bytes
+SMALL_TABLE = 16  # elements, as in `memory.h`
 _INTEGERS = (torch.int32, torch.int64)
 _FORMS = {"where": "{} ? {} : {}", "maximum": "most({}, {})", "minimum": "least({}, {})"}
 
@@ -45,6 +46,10 @@ class LookupPrinter(ExpressionPrinter):
 
     def fetch(self, fetch: Fetch) -> None:
         window = fetch.window
+        if entries := self._small_table(window):
+            (index,) = window.address.lookups
+            arguments = f"{self.pointer(window)}, {entries}, {self.get(index, torch.int32)}"
+            return self.assign(fetch.result, f"look_up_{NAMES[window.place.dtype]}({arguments})")
         if not (self._is_shared(fetch.result) and window.place.dtype in _INTEGERS):
             super().fetch(fetch)
             return self._prefetch(window)
@@ -70,6 +75,18 @@ class LookupPrinter(ExpressionPrinter):
         is_like = not isinstance(result.value, Map) or result.value.op == "where"
         if is_like and operands[-1] in self._guesses:
             self._guesses[result] = self._guesses[operands[-1]]
+
+    def _small_table(self, window: Window) -> int:
+        """Its length, if each lane picks from a table of floats that registers can hold."""
+        table, address = window.place.memory, window.address
+        if not isinstance(table, Buffer) or not table.dtype.is_floating_point or address.spans:
+            return 0
+        picks = [stride for var, stride in address.lookups.items() if self.lane in var.axes]
+        is_whole = address.access.offset == 0 and table.strides == (1,) and table.dtype.itemsize < 8
+        if picks != [1] or len(address.lookups) > 1 or not is_whole:
+            return 0
+        (length,) = table.shape
+        return length if is_static(length) and length <= SMALL_TABLE else 0
 
     def _is_shared(self, var: Var) -> bool:
         is_number = var.dtype in (*_INTEGERS, torch.bool)

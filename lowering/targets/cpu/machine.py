@@ -7,6 +7,8 @@ import torch
 
 from lowering.sizes import round_up
 
+CACHE_LINE = 64  # bytes
+
 
 class Extension(enum.Flag):
     """Instructions that only some processors of a vector width have."""

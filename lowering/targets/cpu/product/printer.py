@@ -24,8 +24,7 @@ from lowering.targets.cpu.lookups import LookupPrinter
 from lowering.targets.cpu.product.arrangement import Interleaving, Widening
 from lowering.targets.cpu.product.kinds import stepped_axes
 from lowering.targets.cpu.product.plan import ProductPlan
-from lowering.targets.cpu.product.thin import ThinSweep
-from lowering.targets.cpu.product.tiling import CACHE_LINE
+from lowering.targets.cpu.product.thin import ThinSweep, is_multiplication
 from lowering.targets.cpu.text import Narrowing, c_size, element_name
 
 TURN = 4  # as in `panel.h`
@@ -95,9 +94,7 @@ class ProductPrinter(LookupPrinter):
         if plan.fetches_panel:  # the blocks of rows share the work of asking for the next strip
             rows = sums.address.spans[row].sequence.size
             blocks = ceil_div(rows, height) if is_static(rows) else TURN
-            fields["lines_ahead"] = c_size(
-                ceil_div(TURN * width * dot.dtype.itemsize, blocks * CACHE_LINE)
-            )
+            fields["bytes_ahead"] = c_size(ceil_div(TURN * width * dot.dtype.itemsize, blocks))
         self._include("product.h", plan.term.macros)
         shape = ", ".join(map(c_size, (_valid(sums, row), _valid(sums, column), height, width)))
         with self.code.indented(f"{plan.term.name}_multiply((product) {{", f"}}, {shape});"):
@@ -123,10 +120,15 @@ class ProductPrinter(LookupPrinter):
 
     def compute(self, compute: Compute) -> None:
         sums = self.sweep.members if isinstance(self.sweep, ThinSweep) else ()
-        if any(isinstance(x, Reduce) and x.value is compute.result.value for x in sums):
+        term = compute.result.value
+        if is_multiplication(term) and any(isinstance(x, Reduce) and x.value is term for x in sums):
             self._factors[compute.result] = compute.operands
         else:
             super().compute(compute)
+
+    def prefetch(self, pointer: str) -> None:
+        turn = self._turns.get(self.lane)
+        self.code(f"{f'if ({turn} == 0) ' if turn else ''}__builtin_prefetch({pointer});")
 
     def start_block(self, state: State) -> None:
         sweep = state.sweep
@@ -144,7 +146,9 @@ class ProductPrinter(LookupPrinter):
             assert isinstance(self.sweep, ThinSweep)
             layout = self.sweep.layout
             most = layout.height if axis is layout.rows else layout.width
-        header = f"UNROLLED for (i64 {counter} = 0; {counter} < {most}; {counter}++) {{"
+        size = loop.level.constraint.size
+        step = f"{counter}++" if size == 1 else f"{counter} += {size}"
+        header = f"UNROLLED for (i64 {counter} = 0; {counter} < {most}; {step}) {{"
         with self.code.indented(header, "}"):
             if not is_static(span):
                 self.code(f"if ({counter} >= {c_size(span)}) break;")
@@ -165,7 +169,7 @@ class ProductPrinter(LookupPrinter):
     def update_block(self, update: Update) -> None:
         (term,) = update.operands
         assert isinstance(term, Var)
-        self._add_to_block(update.state, self._factors[term])
+        self._add_to_block(update.state, self._factors.get(term, (term,)))
 
     def finish_block(self, finish: Finish) -> None:
         (to,), state = finish.windows, finish.state
@@ -184,7 +188,8 @@ class ProductPrinter(LookupPrinter):
         row, column = (self._turns.get(axis, 0) for axis in (layout.rows, layout.columns))
         held = f"{self._blocks[state.stage]}[{c_size(column * layout.height + row)}]"
         vectors = ", ".join(self._zeroed(x, dtype) for x in factors)
-        self.code(f"{held} = fma_{NAMES[dtype]}({vectors}, {held});")
+        op = "fma" if factors[1:] else "add"
+        self.code(f"{held} = {op}_{NAMES[dtype]}({vectors}, {held});")
 
     def _zeroed(self, factor: Var, dtype: torch.dtype) -> str:
         """Past the depth."""

@@ -29,8 +29,9 @@ from lowering.passes.broadcast import unbroadcast
 from lowering.schedule import Block, Indexing, Place, Unrolled, Vector
 from lowering.schedule.bundles import Bundle, ending_with
 from lowering.schedule.places import needed
-from lowering.sizes import ceil_div, is_static
+from lowering.sizes import ceil_div, exact_quotient, is_static
 from lowering.targets.cpu.costs import Costs
+from lowering.targets.cpu.machine import CACHE_LINE
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
 
@@ -38,6 +39,7 @@ DEEPEST = 1 << 17  # so that the vectors stay in the cache
 MOST_SUMS = 4  # of different large factors, in one sweep
 MOST_FIELDS = 8  # that one packed element holds
 STRETCH = 512  # vectors that are summed from zero, so that no digits are lost
+MOST_UNROLLED = 8  # vectors of each row, times columns
 AHEAD_BYTES = 4 << 10
 _TYPES = (torch.float32, torch.int32)
 
@@ -73,7 +75,8 @@ class Thin:
             *(Vector(axis, 1) for axis in without(kept, dict(block))),
             *(Block(axis, size) for axis, size in block),
             *self._stretches(tile),
-            *(Vector(axis, tile.costs.lanes if axis is lane else 1) for axis in self.depth),
+            *(Vector(axis, 1) for axis in self.depth[:-1]),
+            *self._along_lanes(tile),
             *(Unrolled(axis, 1) for axis in (self.rows, *self.fields, self.columns) if axis),
         ]
         roots = [operand for stage in stages for operand in stage.operands]
@@ -103,6 +106,18 @@ class Thin:
         copy = tile.keep("vectors", small, layout)
         return copy if any(isinstance(x, Stage) for x in walk([small])) else cached(copy)
 
+    def _along_lanes(self, tile: Staging) -> list[Vector]:
+        """Narrow elements take several vectors in each turn, which share one prefetch."""
+        lane, lanes = self.depth[-1], tile.costs.lanes
+        length = tile.tile[lane].valid
+        loads = (x for x in walk(self.large) if isinstance(x, Load) and lane in x.index.strides)
+        itemsize = max((load.dtype.itemsize for load in loads), default=4)
+        most = min(CACHE_LINE // itemsize // lanes, MOST_UNROLLED // self.width)
+        for count in (each for each in (8, 4, 2) if each <= most):
+            if exact_quotient(length, count * lanes) is not None:
+                return [Vector(lane, count * lanes), Unrolled(lane, lanes)]
+        return [Vector(lane, lanes)]
+
     def _stretches(self, tile: Staging) -> list[Block]:
         outer, lane, costs = self.depth[0], self.depth[-1], tile.costs
         each = costs.vectors((*self.depth[1:], *self.fields), None, lane)
@@ -129,23 +144,41 @@ def thin_sums(
     if bundle.stores or not 0 < len(terms) == len(bundle.stages) <= MOST_SUMS or scans_used(terms):
         return None
     uses = Counter(x for value in needed(terms, places) for x in value.operands)
-    if any(not isinstance(x, Map) or x.op != "mul" or x in places or uses[x] for x in terms):
+    pairs = [_factors(term) for term in terms if term not in places and not uses[term]]
+    if len(pairs) < len(terms) or not all(pairs):
         return None
-    pairs = [map(unbroadcast, term.operands) for term in terms]
-    small, large = zip(*(sorted(pair, key=lambda x: costs.volume(x.axes)) for pair in pairs))
+    pairs = [sorted(map(unbroadcast, pair), key=lambda x: costs.volume(x.axes)) for pair in pairs]
+    small, large = zip(*pairs)
     shared = without(bundle.kept, (axis for value in small for axis in value.axes))
     rows = [a for a in shared if tile.extent(a) != 1 and all(a in x.axes for x in large)]
     if not rows or any(value.dtype not in _TYPES for value in terms):
         return None
     if any(not set(bundle.over) <= set(value.axes) for value in small):
         return None
+    # A count is costly enough to make up for lanes that stay empty.
+    shallowest = costs.lanes // 2 if not is_multiplication(terms[0]) else 2 * costs.lanes
+    if costs.volume(bundle.over) < shallowest:
+        return None
     return _laid_out(large, small, rows[-1], bundle.over, places, costs)
+
+
+def is_multiplication(term: Value) -> bool:
+    return isinstance(term, Map) and term.op == "mul"
+
+
+def _factors(term: Value) -> tuple[Value, ...]:
+    match term:
+        case Map("mul", factors) | Map("popcount", (Map("and" | "or" | "xor", factors),)):
+            return factors
+    return ()
 
 
 def thin_product(
     dot: Dot, plan: ProductPlan, places: Mapping[Value, Place], costs: Costs
 ) -> Thin | None:
     if type(dot) is not Dot or dot.dtype not in _TYPES or dot.groups:
+        return None
+    if costs.volume(dot.over) < 2 * costs.lanes:
         return None
     large, small = unbroadcast(plan.scalars), unbroadcast(plan.panel)
     if not (thin := _laid_out((large,), (small,), plan.rows, dot.over, places, costs)):
@@ -175,7 +208,7 @@ def _laid_out(
             return None
         lanes.add(next((axis for axis in over if bulk.stride(axis) == 1), None))
     lane, depth = lanes.pop(), costs.volume(over)
-    if lanes or not lane or not 2 * costs.lanes <= depth <= DEEPEST:
+    if lanes or not lane or depth > DEEPEST:
         return None
     if 2 * costs.volume([lane]) < costs.lanes:
         return None

@@ -7,14 +7,13 @@ from lowering.ir import Axis, Dot, Kernel, Load, volume, without
 from lowering.schedule.places import memory_places
 from lowering.sizes import Sizes, ceil_div, round_up
 from lowering.targets.cpu.costs import Costs
-from lowering.targets.cpu.machine import Machine
+from lowering.targets.cpu.machine import CACHE_LINE, Machine
 from lowering.targets.cpu.product.kinds import BitCount, TableScan
 from lowering.targets.cpu.product.packing import Strips, can_pack
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, unit_axes
 from lowering.targets.cpu.product.terms import special_term
 from lowering.targets.cpu.product.thin import thin_product
 
-CACHE_LINE = 64
 FEW_ROWS = 16  # with which copying the other factor would be most of the work
 SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
 DEEPEST_SHALLOW = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
@@ -183,6 +182,9 @@ class Tiler:
 
     def _tile_depth(self, plan: ProductPlan, columns: int) -> int | None:
         most = SHALLOW if plan.form is Form.FEW_ROWS else max(self.cache // 2 // columns, 64)
+        is_one_stream = plan.is_packed_once(self.dot) and self.costs.volume([plan.rows]) <= ROW_STEP
+        if is_one_stream:
+            return None
         if self.dot.groups or plan.form is Form.ALONG_DEPTH or 2 * self.depth <= 3 * most:
             return None
         even = round_up(ceil_div(self.depth, ceil_div(self.depth, most)), SHALLOW)

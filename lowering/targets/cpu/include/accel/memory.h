@@ -6,7 +6,7 @@
 #define DEFINE_EXTEND(T, V, text)                                                                 \
     INLINE vi32 widen_##T(V narrow) {                                                             \
         vi32 wide;                                                                                \
-        __asm__(text " %1, %0" : "=v"(wide) : "v"(narrow));                                       \
+        __asm__(text " %1, %0" : "=v"(wide) : "vm"(narrow));                                       \
         return wide;                                                                              \
     }
 #else
@@ -38,7 +38,7 @@ INLINE vu16 narrow_bf16(vf32 v) { return (vu16)narrow_i16((vi32)round_to_bf16(v)
 INLINE vf32 widen_f16(vu16 v) {
     vf32 wide;
 #if AVX
-    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(v));
+    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "vm"(v));
 #else
     vi32 raw = widen_u16(v), magnitude = raw & 0x7fff;
     vi32 bias = where_i32(magnitude >= 0x7c00, splat_i32(224 << 23), splat_i32(112 << 23));
@@ -146,6 +146,24 @@ DEFINE_MEMORY(flag, flag, vu8, vbool, widen_flag, narrow_flag)
             found[lane] = table[at[lane < (n) ? lane : 0]];                                       \
         pack_##name(found);                                                                       \
     })
+
+// From a table of at most 16 floats, such as the levels of a 4-bit weight. Registers hold it.
+#if AVX && !defined(__clang__)
+#define DEFINE_LOOK_UP(name)                                                                      \
+    INLINE vf32 look_up_##name(const name *table, const int length, vi32 at) {                    \
+        const vf32 low = load_##name(table, least(length, LANES));                                \
+        if (length <= LANES) return __builtin_shuffle(low, at);                                   \
+        return __builtin_shuffle(low, load_##name(table + LANES, length - LANES), at);            \
+    }
+#else
+#define DEFINE_LOOK_UP(name)                                                                      \
+    INLINE vf32 look_up_##name(const name *levels, const int length, vi32 places) {               \
+        return gather(name, levels, places & (vi32)((vu32)places < (uint32_t)length), LANES);     \
+    }
+#endif
+DEFINE_LOOK_UP(f32)
+DEFINE_LOOK_UP(f16)
+DEFINE_LOOK_UP(bf16)
 
 // How many of the first `n` elements equal the very first.
 #define run_length(elements, n)                                                                   \

@@ -26,17 +26,30 @@ typedef struct {
     i64 result_stride, result_size;
     bool resumes;          // whether the sums hold the result of the depth before
     bool fetches_scalars;  // of the next rows, early
-    int lines_ahead;       // of the panel, to ask for in each turn
+    int bytes_ahead;       // of the panel, to ask for in each turn
 } product;
 
-// How far from the part of the panel that `p` is at lies the part to ask for meanwhile.
-INLINE i64 distance_ahead(const product p, i64 column, i64 columns, int width) {
+// What to ask for while a strip is multiplied. Memory is fastest in several streams at once.
+#define STREAMS 4
+typedef struct {
+    const char *next;
+    i64 gap;  // from one stream to the next, in bytes
+} streams;
+
+// `done` of the steps of `p` come before this stretch, and `length` are in it.
+INLINE streams streams_ahead(const product p, i64 column, i64 columns, int width, i64 done,
+                             i64 length, int size) {
+    i64 start, gap = length * width / STREAMS;
     if (p.column_stride == 1) {  // the rows below, in the order of their addresses
-        const i64 passed = column * p.depth;
-        return (p.depth + passed / columns) * p.panel_stride + passed % columns - column;
+        const i64 passed = column * length / STREAMS;
+        start = (done + length + passed / columns) * p.panel_stride + passed % columns;
+        gap = length / STREAMS * p.panel_stride;
+    } else if (done + length < p.depth || p.depth == p.column_stride) {
+        start = column * p.column_stride + (done + length) * width;
+    } else {  // the next strip, or else the first again and deeper
+        start = column + width < columns ? (column + width) * p.column_stride : p.depth * width;
     }
-    const bool goes_deeper = column + width >= columns && p.depth < p.column_stride;
-    return goes_deeper ? p.depth * width - column * p.column_stride : width * p.column_stride;
+    return (streams){(const char *)p.panel + start * size, gap * size};
 }
 
 // Packs each `count` rows into one, whose lanes then hold that many steps of the depth.

@@ -41,12 +41,12 @@ INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, c
 #endif
 
 // Only the usual shapes of block are unrolled, which keeps the build short.
-INLINE void P(block)(const product p, i64 row, const char **ahead, const int rows, const int vectors,
+INLINE void P(block)(const product p, i64 row, streams *ahead, const int rows, const int vectors,
                      const bool is_usual) {
     FACTOR *const sums = (FACTOR *)p.sums + row * p.sums_stride;
     const STORED *scalars = (const STORED *)p.scalars + row * p.row_stride;
     const FACTOR *panel = p.panel;
-    const char *early = *ahead;
+    const char *early = ahead->next;
     const i64 stride = STEP * p.depth_stride;
     if (p.result_size && !p.resumes)
         UNROLLED for (int i = 0; i < rows; i++)
@@ -57,18 +57,20 @@ INLINE void P(block)(const product p, i64 row, const char **ahead, const int row
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = (FACTORS){0};
     i64 left = p.depth;
     for (; is_usual && left >= TURN; left -= TURN) {
-        UNROLLED for (int i = 0; i < p.lines_ahead; i++) __builtin_prefetch(early + 64 * i, 0, 2);
-        early += 64 * p.lines_ahead;
+        const i64 stream = (uint64_t)left / TURN % STREAMS;
+        UNROLLED for (int i = 0; i < p.bytes_ahead; i += 64)
+            __builtin_prefetch(early + stream * ahead->gap + i, 0, 2);
+        early += (p.bytes_ahead + STREAMS - 1) / STREAMS;
         // The next block's rows take turns, so that each is asked for once in a line.
         if (p.fetches_scalars)
-            UNROLLED for (int i = 0; i < (rows + 3) / 4; i++)
-                __builtin_prefetch(scalars + (rows + 4 * i + left / TURN % 4) * p.row_stride, 0, 2);
+            UNROLLED for (int i = 0; i < (rows + STREAMS - 1) / STREAMS; i++)
+                __builtin_prefetch(scalars + (rows + STREAMS * i + stream) * p.row_stride, 0, 2);
         UNROLLED for (int i = 0; i < TURN; i++, scalars += stride, panel += p.panel_stride)
             P(step)(held, p, scalars, panel, rows, vectors);
     }
     _Pragma("GCC unroll 1") for (; left; left--, scalars += stride, panel += p.panel_stride)
         P(step)(held, p, scalars, panel, rows, vectors);
-    *ahead = early;
+    ahead->next = early;
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) {
             FACTOR *to = sums + i * p.sums_stride + j * LANES;
@@ -77,7 +79,7 @@ INLINE void P(block)(const product p, i64 row, const char **ahead, const int row
         }
 }
 
-INLINE void P(strip)(const product p, const char *ahead, i64 rows, const int height,
+INLINE void P(strip)(const product p, streams ahead, i64 rows, const int height,
                      const int vectors, const bool is_usual) {
     i64 row = 0;
     for (; row + height <= rows; row += height) P(block)(p, row, &ahead, height, vectors, is_usual);
@@ -91,18 +93,21 @@ INLINE void P(strip)(const product p, const char *ahead, i64 rows, const int hei
 }
 
 // The panel and the sums are padded to whole vectors.
-INLINE void P(multiply)(const product p, i64 rows, i64 columns, const int height, const int width) {
+INLINE void P(multiply)(const product given, i64 rows, i64 columns, const int height, const int width) {
     const int vectors = width / LANES;
-    const i64 steps = p.depth / STEP;
-    for (i64 done = 0; done < steps; done += STRETCH)
-        for (i64 column = 0; column < columns; column += width) {
+    product p = given;
+    p.depth /= STEP;
+    const i64 stretches = (p.depth + STRETCH - 1) / STRETCH;
+    const i64 stretch = ((p.depth + stretches - 1) / stretches + TURN - 1) / TURN * TURN;
+    for (i64 column = 0; column < columns; column += width)
+        for (i64 done = 0; done < p.depth; done += stretch) {
             const FACTOR *panel = (const FACTOR *)p.panel + column * p.column_stride + done * p.panel_stride;
             product part = p;
             part.sums = (FACTOR *)p.sums + column, part.panel = panel;
             part.result += column * p.result_size;
             part.scalars = (const STORED *)p.scalars + done * STEP * p.depth_stride;
-            part.depth = least(STRETCH, steps - done), part.resumes |= done > 0;
-            const char *ahead = (const char *)(panel + distance_ahead(part, column, columns, width));
+            part.depth = least(stretch, p.depth - done), part.resumes |= done > 0;
+            const streams ahead = streams_ahead(p, column, columns, width, done, part.depth, sizeof(FACTOR));
             i64 left = columns - column;
             if (left > width - LANES) {
                 P(strip)(part, ahead, rows, height, vectors, true);
@@ -116,7 +121,7 @@ INLINE void P(multiply)(const product p, i64 rows, i64 columns, const int height
             if (vectors > 1 && left > 0) P(strip)(part, ahead, rows, height, 1, false);
         }
 #ifdef MEND
-    MEND(p, rows, columns);
+    MEND(given, rows, columns);
 #endif
 }
 

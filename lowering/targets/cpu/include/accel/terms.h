@@ -46,10 +46,9 @@ INLINE void widen_row(i16 *to, const i8 *from, i64 length, i64 ahead) {
     for (; i < length; i++) to[i] = from[i];
 }
 
-INSTRUCTION(dot_pairs, i32, "vpmaddwd")
 INLINE vi32 add_i16_pairs(vi32 scalar, vi32 column, vi32 sums) {
-    sums += dot_pairs_i32(scalar, column);
-    IN_REGISTER(sums);
+    vi32 term;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(term) : "v"(column), "v"(scalar));
     return sums;
 }
 
