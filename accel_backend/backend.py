@@ -10,8 +10,9 @@ from accel_backend.frontend.compiled import CompiledGraph
 from accel_backend.frontend.progress import doing
 from accel_backend.frontend.user_rules import all_decompositions, user_rules
 from accel_backend.options import Options
-from accel_backend.planning.fx import TracedRange, traced_sizes
+from accel_backend.planning.fx import TracedRange
 from accel_backend.planning.planner import captured
+from accel_backend.planning.subgraphs import traced_family
 from accel_backend.storage.saved import SavedFunction
 from accel_backend.storage.trace_key import trace_key
 from accel_backend.torch_compat.caches import (
@@ -31,12 +32,12 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     parsed, to_save = Options.parse(options, mode), is_compiling_to_save()
-    graphs: dict[CompiledGraph, list[TracedRange]] = {}
+    graphs: dict[CompiledGraph, list[list[TracedRange]]] = {}
 
     def forward(traced: GraphModule, is_backward: bool = False) -> CompiledGraph:
         compiled = CompiledGraph(graph := captured(traced), parsed, is_backward)
         if to_save:
-            graphs[compiled] = traced_sizes(traced, graph)
+            graphs[compiled] = [sizes for _, sizes in traced_family(traced, graph)]
         return compiled
 
     backward = partial(forward, is_backward=True)

@@ -1,7 +1,7 @@
 """One ATen graph at run time: each call goes to the plan for its sizes."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -32,8 +32,16 @@ class CompiledGraph(CacheableGraph):
         self._variants: dict[Built, Variant] = {}
         self._by_sizes: dict[tuple[int, ...], tuple[Variant, tuple[int, ...]]] = {}
         self._lock = threading.RLock()
+        self._subgraphs = [_Subgraph(each, options, is_backward) for each in graph.subgraphs]
+
+    def family(self) -> Iterator["CompiledGraph"]:
+        """Itself and then, depth first, its subgraphs."""
+        yield self
+        for each in self._subgraphs:
+            yield from each.compiled.family()
 
     def __call__(self, args: Any) -> Sequence[Any]:
+        args += self._subgraphs
         sizes = self._read_sizes(args)
         variant, symbols = self._by_sizes.get(sizes) or self._choose(sizes, args)
         if is_profiling():
@@ -86,6 +94,17 @@ class CompiledGraph(CacheableGraph):
         with self._lock:
             self.supply.give_up(error, plan, step)
             self._by_sizes.clear()
+
+
+class _Subgraph:
+    """A branch or a loop's body. No guard has looked at its inputs."""
+
+    def __init__(self, graph: Graph, options: Options, is_backward: bool) -> None:
+        self.compiled = CompiledGraph(graph, options, is_backward)
+        self.compiled._trusts_inputs = False
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return self.compiled([*operands])
 
 
 def _restored(text: str, options: Options, is_backward: bool) -> CompiledGraph:

@@ -64,7 +64,9 @@ def to_module(graph: Graph) -> fx.GraphModule:
 def _operation(node: fx.Node, module: fx.GraphModule) -> Operation:
     args: tuple[Any, ...]
     kind, args, kwargs = _KINDS[node.op], (), {}
-    if kind == "constant":
+    if "subgraph" in node.meta:
+        kind, args = "input", (node.meta["subgraph"],)
+    elif kind == "constant":
         owner, _, name = str(node.target).rpartition(".")
         args = (getattr(module.get_submodule(owner), name),)
     elif kind != "input":

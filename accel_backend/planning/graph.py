@@ -57,7 +57,7 @@ class Ref:
 @dataclass(frozen=True, eq=False)
 class Operation:
     name: str
-    kind: str  # input, constant (its one argument), call or output
+    kind: str  # input, constant, call or output. A constant or a subgraph is the one argument.
     target: Any  # the operator of a call
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -105,6 +105,11 @@ class Graph:
     @cached_property
     def inputs(self) -> list[Operation]:
         return [operation for operation in self if operation.kind == "input"]
+
+    @cached_property
+    def subgraphs(self) -> list["Graph"]:
+        """The last inputs are functions that run these."""
+        return [each.args[0] for each in self.inputs if each.args]
 
     @cached_property
     def devices(self) -> list[torch.device]:

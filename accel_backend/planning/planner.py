@@ -14,6 +14,7 @@ from accel_backend.planning.overwrites import Overwrites
 from accel_backend.planning.partition import Group, Partition, RefusedFusion
 from accel_backend.planning.plan import LIBRARY, Launch, Plan, Unfused
 from accel_backend.planning.steps import Steps, operation_of, source
+from accel_backend.planning.subgraphs import capture_subgraphs
 from accel_backend.planning.symbols import Symbols
 from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Trials
@@ -28,6 +29,7 @@ FEW_SCORES = 16  # elements of the keys for each score, as in a decoding step
 
 def captured(module: GraphModule) -> Graph:
     """A traced module as the planner takes it."""
+    capture_subgraphs(module, captured)
     remove_duplicates(module.graph)
     write_in_place(module.graph, *module.meta.get("updates", ({}, ())))
     return from_fx(module)

@@ -25,6 +25,7 @@ from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Candidate, Trials
 from accel_backend.runtime import Runtimes
 from accel_backend.torch_compat import aten, is_library_operator, is_view
+from accel_backend.torch_compat.control_flow import control_flow
 from lowering.ir import Buffer, Origin, Tensor
 from lowering.rules.draws import accel
 from lowering.sizes import Size, as_python, product
@@ -106,7 +107,7 @@ class Steps:
         reason = self._translation.refusals.get(node, "")
         if not reason or is_view(node) or not hasattr(node.target, "namespace"):
             return ""
-        if node.target is aten.empty_strided.default or _is_key(node):
+        if node.target is aten.empty_strided.default or _is_key(node) or control_flow(node.target):
             return ""
         counts = (self._symbols.value(x.numel()) for x in operation_of(node).tensors)
         if node.target.namespace == "aten" and all(count == 0 for count in counts):

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 
 from accel_backend.torch_compat import aten, unwrapped
+from accel_backend.torch_compat.control_flow import control_flow
 
 _NEURON = ("xla", "neuron")
 
 
 def eager_function(operator: Any) -> Callable[..., Any]:
-    return ordered_topk if operator is aten.topk.default else unwrapped(operator)
+    if operator is aten.topk.default:
+        return ordered_topk
+    return control_flow(operator) or unwrapped(operator)
 
 
 def ordered_topk(

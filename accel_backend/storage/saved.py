@@ -33,7 +33,7 @@ from accel_backend.torch_compat.caches import (
 FORMAT = 1
 _TITLE = b"accel saved function, format "
 
-Graphs = Mapping[CompiledGraph, Sequence[TracedRange]]
+Graphs = Mapping[CompiledGraph, Sequence[Sequence[TracedRange]]]  # for each of a graph's family
 
 
 class SavedFunction(SerializableCallable):
@@ -76,9 +76,9 @@ def _written(function: Callable[..., Any], settings: str | None, graphs: Graphs)
     for compiled, traced in graphs.items():
         supply = compiled.supply
         text = codec.dumps((supply.graph, replace(supply.options, verify=False)))
-        plan_ahead(supply, traced)
-        plans = tuple(each.package().to_bytes() for each in supply.built)
-        records.append({"graph": text, "is_backward": supply.is_backward, "plans": plans})
+        own, *inner = map(_plans, compiled.family(), traced)
+        record = {"graph": text, "is_backward": supply.is_backward, "plans": own}
+        records.append(record | {"plans_of_subgraphs": tuple(inner)})
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
@@ -97,6 +97,11 @@ def _written(function: Callable[..., Any], settings: str | None, graphs: Graphs)
     }
     body = zlib.compress(codec.dumps(content).encode())
     return b"%s%d\n%s" % (_TITLE, FORMAT, codec.sealed(body))
+
+
+def _plans(compiled: CompiledGraph, traced: Sequence[TracedRange]) -> tuple[bytes, ...]:
+    plan_ahead(compiled.supply, traced)
+    return tuple(each.package().to_bytes() for each in compiled.supply.built)
 
 
 def _read(data: bytes) -> tuple[Callable[..., Any], str | None]:
@@ -135,8 +140,10 @@ def _check_device(device: str) -> None:
 def _graph(record: Mapping[str, Any]) -> CompiledGraph:
     graph, options = codec.loads(record["graph"])
     compiled, runtimes = CompiledGraph(graph, options, record["is_backward"]), Runtimes(options)
-    for package in map(Package.from_bytes, record["plans"]):
-        if misfit := package.misfit(runtimes):
-            raise Unreadable(misfit)
-        compiled.supply.adopt(package, runtimes)
+    stored = record["plans"], *record.get("plans_of_subgraphs", ())
+    for member, plans in zip(compiled.family(), stored, strict=True):
+        for package in map(Package.from_bytes, plans):
+            if misfit := package.misfit(runtimes):
+                raise Unreadable(misfit)
+            member.supply.adopt(package, runtimes)
     return compiled

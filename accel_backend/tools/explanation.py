@@ -13,10 +13,10 @@ from accel_backend.errors import BuildError, UnsupportedError
 from accel_backend.frontend.strict import check_strict
 from accel_backend.frontend.user_rules import all_decompositions
 from accel_backend.options import Options
-from accel_backend.planning.fx import traced_sizes
 from accel_backend.planning.graph import Graph, Operation
 from accel_backend.planning.plan import Call, Launch, Plan
 from accel_backend.planning.planner import captured, make_plan
+from accel_backend.planning.subgraphs import traced_family
 from accel_backend.runtime import Runtimes
 from accel_backend.runtime.checks import NotAsTraced
 from accel_backend.runtime.host import Function, Host
@@ -51,6 +51,7 @@ def explain(
             seconds = recorder.stopwatch.measure(call) if recorder.stopwatch else {}
     except (BuildError, NotAsTraced) as error:
         raise UnsupportedError(f"the kernels cannot be timed: {error}") from error
+    recorder.plan_branches_not_taken()
     for plan in recorder.plans if parsed.strict else ():
         check_strict(plan)
     found = [GraphBreak(*each) for each in dict.fromkeys(breaks)]
@@ -77,7 +78,9 @@ class _Recorder:
         self.stopwatch = stopwatch
         self._options = options
         self._runtimes = Runtimes(options)
-        self._backward: dict[Graph, tuple[int, ...]] = {}  # not yet called, with the traced sizes
+        # The graphs that have not been called, with their traced sizes.
+        self._branches: dict[Graph, tuple[int, ...]] = {}
+        self._backward: dict[Graph, tuple[int, ...]] = {}
         self._in_eager: dict[Graph, Function] = {}
 
     def backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -92,6 +95,9 @@ class _Recorder:
             frozen,
         )
 
+    def plan_branches_not_taken(self) -> None:
+        self.plans += [make_plan(g, sizes, self._runtimes) for g, sizes in self._branches.items()]
+
     def plan_backward(self) -> list[Plan]:
         return [
             make_plan(g, sizes, self._runtimes) for g, sizes in reversed(self._backward.items())
@@ -99,13 +105,20 @@ class _Recorder:
 
     def _compile(self, module: GraphModule, is_backward: bool = False) -> GraphFunction:
         graph = captured(module)
-        if is_backward:
-            self._backward[graph] = tuple(size.example for size in traced_sizes(module, graph))
-        return partial(self._run, graph, graph.size_reader())
+        uncalled = self._backward if is_backward else self._branches
+        for member, traced in traced_family(module, graph):
+            if is_backward or member is not graph:
+                uncalled[member] = tuple(size.example for size in traced)
+        return partial(self._run, graph)
 
-    def _run(self, graph: Graph, read_sizes: Callable[..., Any], arguments: list[Any]) -> Any:
+    def _run_subgraph(self, graph: Graph, *operands: Any) -> Any:
+        return self._run(graph, [*operands])
+
+    def _run(self, graph: Graph, arguments: list[Any]) -> Any:
+        self._branches.pop(graph, None)
         self._backward.pop(graph, None)
-        sizes = read_sizes(arguments)
+        arguments += [partial(self._run_subgraph, each) for each in graph.subgraphs]
+        sizes = graph.size_reader()(arguments)
         plan = next((p for p in self.plans if p.graph is graph and p.domain.suits(sizes)), None)
         if not plan:
             self.plans.append(plan := make_plan(graph, sizes, self._runtimes))
@@ -119,12 +132,12 @@ class _Recorder:
         return self._in_eager[graph](arguments)
 
     def _watched(
-        self, graph: Graph, step: Launch | Call, _: Callable[..., Any]
+        self, graph: Graph, step: Launch | Call, function: Callable[..., Any]
     ) -> Callable[..., Any]:
         operation = graph[step.name]
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._note_range(operation, result := operation.target(*args, **kwargs))
+            self._note_range(operation, result := function(*args, **kwargs))
             return result
 
         return call

@@ -104,7 +104,9 @@ def test_a_saved_function_keeps_gradients_writes_views_and_branches(file, remove
     remove_compiler()
     function = from_file(file)
     torch.testing.assert_close(outcome(function), outcome(training_step))
-    assert len(kernels_of(lambda: outcome(function))) >= 2
+    kernels = kernels_of(lambda: outcome(function))
+    assert len(kernels) >= 2
+    assert cond is not torch.cond or "fused_mul" in kernels  # the branch
 
 
 def test_a_saved_function_guards_global_settings_but_not_threads(file):

@@ -25,6 +25,7 @@ def replayed(function: Function, plan: Plan) -> Function:
     steps = len(plan.launches) + len(operators)
     if (
         steps < FEWEST_STEPS
+        or graph.subgraphs  # which the data chooses between, and which are replayed by themselves
         or [device.type for device in devices] != ["cuda"]
         or any(_may_synchronise(operation, graph) for operation in operators)
     ):
