@@ -153,7 +153,57 @@ def routed(dtype, is_sorted):
     return inputs
 
 
+def windowed(q, k, v):
+    behind = torch.arange(q.shape[-2], device=q.device)[:, None] - torch.arange(
+        k.shape[-2], device=q.device
+    )
+    return (q @ k.mT / 4).masked_fill((behind < 0) | (behind >= 40), -INF).softmax(-1) @ v
+
+
+def within_lengths(q, k, v, lengths):
+    is_filled = torch.arange(k.shape[-2], device=k.device) < lengths[:, None, None]
+    return torch.where(is_filled, q @ k.mT / 4, -INF).softmax(-1) @ v
+
+
+def heads(queries, keys, dtype=torch.float32):
+    shapes = (2, queries, 24), (2, keys, 24), (2, keys, 20)
+    return [whole(*shape, bound=2, dtype=dtype) for shape in shapes]
+
+
+def scans(x):
+    return x.cumsum(1).cummax(1).values
+
+
+def neighbours(x, at, new):
+    into = at[:, None].expand_as(new)
+    return x.index_add(0, at, new), x.scatter_reduce(0, into, new / new.abs().clamp(max=1), "amin")
+
+
+def ranked(rank):
+    return lambda x: x.kthvalue(rank).values
+
+
 REGIMES = {
+    "attention": Regime("streamed", windowed, lambda: heads(150, 150), exact=False),
+    "attention_in_bfloat16": Regime(
+        "streamed", windowed, lambda: heads(150, 150, torch.bfloat16), exact=False, quick=False
+    ),
+    "decoding": Regime(
+        "split, resident",
+        within_lengths,
+        lambda: (*heads(4, 8200), torch.tensor([700, 70])),
+        exact=False,
+        quick=False,
+    ),
+    "scans": Regime("streamed", scans, lambda: (whole(2, 9001),)),
+    "scans_of_columns": Regime("streamed", scans, lambda: (whole(1, 150, 70),), quick=False),
+    "atomics": Regime(
+        "resident, resident, resident, resident",
+        neighbours,
+        lambda: (whole(300, 20), torch.randint(300, (400,)), whole(400, 20, bound=99)),
+    ),
+    "cutoff": Regime("resident bisection", ranked(300), rows(700), quick=False),
+    "cutoff_of_long_rows": Regime("streamed buckets", ranked(4000), rows(9001), quick=False),
     "short_rows": Regime("resident rounds", top(6), rows(100)),
     "short_rows_of_int64": Regime("resident rounds", top(6, False), rows(100, torch.int64)),
     "row_in_registers": Regime("resident merge", top(20, False), rows(1000)),

@@ -25,9 +25,13 @@ class Blocks(dict[Axis, int]):
         self.sizes = sizes
         self.placement = Placement(kernel)
         self.phases = self.placement.phases
+        # No block of an online fold has all the axes of its state and of its tile.
+        self._shapes = [p.axes for p in self.phases if not p.lone_carry]
+        self._shapes += {v.axes for v in kernel.values if self.placement.pieces(v)}
         gathered = [a for v in kernel.values if isinstance(v, Gather) for a in v.over]
         kept = [a for stage in self.placement.resident for a in stage.axes]
-        reduced = [axis for each in (*kernel.stages, *kernel.scans) for axis in each.over]
+        passes = (each for each in (*kernel.stages, *kernel.scans) if each not in kernel.tile_tests)
+        reduced = [axis for each in passes for axis in each.over]
         ranks = [stage.rank for stage in kernel.stages if isinstance(stage, TopK) and stage.rank]
         # Writes that meet are atomic, so programs may share them out as they do rows.
         meeting = (axis for scatter in kernel.scatters for axis in scatter.over)
@@ -47,13 +51,16 @@ class Blocks(dict[Axis, int]):
     def padded(self, axis: Axis) -> int:
         return power_of_two(self.sizes.hint(axis.size))
 
+    def padded_volume(self, axes: Iterable[Axis]) -> int:
+        return math.prod(map(self.padded, axes))
+
     def volume(self, axes: Iterable[Axis]) -> int:
         return math.prod(self[axis] for axis in axes)
 
     def largest(self, along: Axis | None = None) -> int:
         """The most elements in a block of any pass, or of any pass over this axis."""
-        passes = (p.axes for p in self.phases if along is None or along in p.axes)
-        return max(map(self.volume, passes), default=1)
+        shapes = (axes for axes in self._shapes if along is None or along in axes)
+        return max(map(self.volume, shapes), default=1)
 
     def pieces(self, axes: Iterable[Axis]) -> int:
         return math.prod(-(-self.sizes.hint(axis.size) // self[axis]) for axis in axes)
@@ -65,7 +72,7 @@ class Blocks(dict[Axis, int]):
     @property
     def row_length(self) -> int:
         """The elements of the longest pass of one row, with their padding."""
-        return max(math.prod(map(self.padded, without(p.axes, self.grid))) for p in self.phases)
+        return max(self.padded_volume(without(p.axes, self.grid)) for p in self.phases)
 
     def grow(self, axes: Iterable[Axis], budget: int, most: int = LARGEST_BLOCK) -> None:
         """Widen the axes in turn, each to at most `most`, while blocks stay within the budget."""

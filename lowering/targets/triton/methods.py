@@ -1,7 +1,5 @@
 """The method for each selection."""
 
-import math
-
 import torch
 
 from lowering.ir import Cast, Cutoff, Kernel, Positions, TopK, ordered, walk, without
@@ -30,7 +28,7 @@ def slots(topk: TopK, blocks: Blocks) -> int:
 
 
 def row_length(topk: Selection, blocks: Blocks) -> int:
-    return math.prod(map(blocks.padded, topk.over))
+    return blocks.padded_volume(topk.over)
 
 
 def finds_kth_first(topk: TopK, blocks: Blocks) -> bool:

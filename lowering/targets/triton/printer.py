@@ -20,6 +20,7 @@ from lowering.loops import (
     Survey,
     Update,
     Var,
+    When,
 )
 from lowering.schedule import Grid
 from lowering.sizes import Size, as_python, ceil_div, is_static, symbols_in
@@ -69,9 +70,16 @@ class Printer(ElementwisePrinter):
         level = loop.level
         if isinstance(level.constraint, Grid):
             return self.visit(loop.body)
-        bounds = f"0, {self.wide(as_python(level.span))}, {level.constraint.size}"
+        bounds = (
+            f"{as_python(loop.start)}, {self.wide(as_python(loop.stop))}, {level.constraint.size}"
+        )
         with self.code.indented(f"for {level.counter} in range({bounds}):"):
             self.visit(loop.body)
+
+    def when(self, when: When) -> None:
+        assert isinstance(when.condition, Var)
+        with self.code.indented(f"if {self.blocks[when.condition].text} != 0:"):
+            self.visit(when.body)
 
     def run_loop(self, loop: RunLoop) -> None:
         """All the runs of one choice share a turn: the block stays, and other rows are masked."""

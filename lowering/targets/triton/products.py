@@ -67,7 +67,7 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
             break
         blocks[max(wide, key=blocks.__getitem__)] //= 2
     blocks.grow(blocks.by_contiguity(without(blocks.columns, (*dot.axes, *dot.over))), budget)
-    _tile_depth(dot, blocks, gpu)
+    tile_depth(dot, blocks, gpu)
     is_streamed = not all(blocks.covers(a) for a in dot.axes if a in blocks.columns)
     is_deep = blocks.sizes.hint(volume(dot.over)) > DEEPEST_REPEATED
     if is_streamed and is_deep and blocks.placement.passes_over(dot) > 1:
@@ -83,7 +83,7 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
 
 def pipeline_stages(dot: Dot, blocks: Blocks, gpu: Gpu) -> int:
     """The steps along the depth that are in shared memory at once."""
-    if not on_tensor_cores(dot, gpu):
+    if not on_tensor_cores(dot, gpu) or blocks.placement.pieces(dot):
         return 2
     step_bytes = sum(blocks.volume(x.axes) * x.dtype.itemsize for x in dot.factors)
     return 4 if step_bytes <= LARGEST_STEP // 2 and _is_plain(dot, blocks) else 3
@@ -97,8 +97,8 @@ def _is_plain(dot: Dot, blocks: Blocks) -> bool:
 
 def matrix_unit(dot: Dot, blocks: Blocks) -> MatrixUnit:
     """One `tl.dot` covers a whole block."""
-    sides = (*_sides(dot, blocks.kernel), dot.over)
-    return MatrixUnit(*(tuple(Vector(axis, blocks[axis]) for axis in side) for side in sides))
+    three = (*sides(dot, blocks.kernel), dot.over)
+    return MatrixUnit(*(tuple(Vector(axis, blocks[axis]) for axis in side) for side in three))
 
 
 def lane_order(unit: MatrixUnit) -> Axes:
@@ -112,9 +112,9 @@ def in_runs(kernel: Kernel, dot: Dot, gpu: Gpu) -> Kernel:
     Without tensor cores Triton copies that operand to shared memory as it was loaded, with no
     swizzle, and all threads then read one bank. Loaded in runs, it is transposed on the way.
     """
-    if dot.left.dtype != torch.float32 or gpu.tf32 or len(dot.over) > 1:
+    if dot.left.dtype != torch.float32 or gpu.tf32 or len(dot.over) > 1 or stages_used(dot.factors):
         return kernel
-    (depth,), across = dot.over, _sides(dot, kernel)[1]
+    (depth,), across = dot.over, sides(dot, kernel)[1]
     second = dot.right if across[0] in dot.right.axes else dot.left
     loads = (value for value in walk([second]) if isinstance(value, Load))
     if not any(load.index.stride(depth) == 1 and across[0] in load.axes for load in loads):
@@ -127,8 +127,10 @@ def in_runs(kernel: Kernel, dot: Dot, gpu: Gpu) -> Kernel:
     return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
 
 
-def _sides(dot: Dot, kernel: Kernel) -> tuple[Axes, Axes]:
+def sides(dot: Dot, kernel: Kernel) -> tuple[Axes, Axes]:
     """The axes down and across the accumulator. A reduction is cheapest across it."""
+    if stages_used([dot.left]):  # a softmax's weights, which then stay in their registers
+        return dot.left_axes, dot.right_axes
     first = next((s for s in kernel.stages if dot in stages_used(s.operands)), None)
     reduced = set(first.over if first else ())
     down, across = sorted(
@@ -144,7 +146,7 @@ def _tile_accumulator(dot: Dot, blocks: Blocks, budget: int) -> None:
     def turn(axis: Axis) -> tuple[bool, bool, bool, int]:
         return axis.is_part, axis in blocks.whole, axis in blocks.grid, -blocks.padded(axis)
 
-    down, across = (sorted(side, key=turn) for side in _sides(dot, blocks.kernel))
+    down, across = (sorted(side, key=turn) for side in sides(dot, blocks.kernel))
     columns = [axis for axis in across if axis in blocks.columns]
     is_short = blocks.sizes.hint(volume(columns)) <= LONGEST_RESIDENT_SIDE
     if is_short and (selections(blocks) or blocks.placement.passes_over(dot) > 1):
@@ -159,7 +161,7 @@ def _tile_accumulator(dot: Dot, blocks: Blocks, budget: int) -> None:
             blocks[side[0]] *= max(1, SMALLEST_SIDE // blocks.volume(side))
 
 
-def _tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
+def tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
     # Without tensor cores a step is unrolled whole, with its operands in registers.
     # So are operands whose rows are not aligned, which are loaded an element at a time.
     is_direct = all(isinstance(x, Load) for x in dot.factors)  # so copied past the registers

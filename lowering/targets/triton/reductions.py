@@ -71,7 +71,8 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, role: Role) -> int:
         blocks.grow(columns, blocks.row_length if fits else int(512 * warps * scale))
         blocks.grow(rows, int(512 * scale))
         return _warps(blocks, per_thread=32 if blocks.largest() <= 1024 else 16, most=16)
-    blocks.grow(columns, blocks.row_length if blocks.row_length <= longest else int(4096 * scale))
+    tile = 4096 if blocks.programs > gpu.processors else 8192  # a lone program needs more warps
+    blocks.grow(columns, blocks.row_length if blocks.row_length <= longest else int(tile * scale))
     blocks.grow(rows, int(1024 * scale))
     return _warps(blocks, per_thread=16 if blocks.largest() > 1024 else 8, most=16)
 

@@ -204,10 +204,11 @@ class OnlineFold(StagePrinter):
     def __init__(self, state: State, printer: ElementwisePrinter) -> None:
         super().__init__(state, printer)
         assert isinstance(state.stage, Carry)
-        carry, shape = state.stage, self.dims.apart_from(state.stage.over).shape
+        carry = state.stage
         self.names = [self.code.name("state") for _ in carry.initial]
-        for name, number in zip(self.names, carry.initial, strict=True):
-            self.code(f"{name} = {expressions.filled(shape, number, carry.dtype)}")
+        for number, name in enumerate(self.names):
+            shape = self.dims.among(carry.axes_of(number)).shape
+            self.code(f"{name} = {expressions.filled(shape, carry.initial[number], carry.dtype)}")
 
     def update(self, update: Update) -> None:
         updated = (self.block(operand).full for operand in update.operands)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from lowering.ir import Axis, Index, InRange, Kernel, Scatter, TopK, volume, without
+from lowering.ir import Axis, Index, InRange, Kernel, TopK, scans_used, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.schedule.merging import sort_in_runs
@@ -13,13 +13,15 @@ from lowering.schedule.screening import screen
 from lowering.schedule.sieve import sieve
 from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Size, Sizes
-from lowering.targets.triton import methods, products, reductions
+from lowering.targets.triton import chains, methods, products, reductions
+from lowering.targets.triton.atomics import repeatable
 from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
 from lowering.targets.triton.schedule import Gpu, Role, Selection, TritonSchedule
 
 LARGEST_K = 8192
 MOST_PARTS = 1024
 SHORTEST_SPLIT = 1 << 15  # elements of one program; less takes no longer than a second launch
+SHORTEST_SPLIT_IN_THREE = 10 << 15  # a scan's totals, a reduction's parts, and their merge
 NARROW = (1 << 31) - (1 << 20)  # the largest int32 offset, with room for a block's padding
 TRIED_SCALES = (0.5, 2.0)
 LIMITS = FusionLimits(
@@ -27,12 +29,16 @@ LIMITS = FusionLimits(
     enough_rows=1,  # few rows are no obstacle where a row can be split
     small_work=1 << 16,
     longest_row=reductions.LONGEST_REVISITED_ROW,
+    chains_products=True,
+    tests_tiles=True,
 )
 
 
 def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> list[TritonSchedule]:
-    schedules = []
-    for each, role in _launches(kernel, sizes, gpu):
+    if any(scatter.over and scatter.combine == "mul" for scatter in kernel.scatters):
+        raise Refusal("a GPU has no atomic multiplication")
+    kernels, schedules = repeatable(kernel, sizes) if gpu.is_deterministic else [kernel], []
+    for each, role in (launch for one in kernels for launch in _launches(one, sizes, gpu)):
         at_scale = partial(_schedule, _prepared(each, sizes, gpu), sizes, gpu, role)
         may_repeat = each.allocated == each.outputs  # timing runs a kernel many times
         schedules.append(_with_alternatives(at_scale) if autotune and may_repeat else at_scale(1))
@@ -40,8 +46,6 @@ def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> l
 
 
 def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role]]:
-    for scatter in (each for each in kernel.scatters if each.over):
-        _check_meeting(scatter, gpu)
     for topk in (stage for stage in kernel.stages if isinstance(stage, TopK)):
         if topk.rank and not sizes.at_most(topk.k, LARGEST_K):
             if not sizes.equal(topk.k, volume(topk.over)):
@@ -55,18 +59,10 @@ def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role
     return [(each, Role.ANY) for each in (split(kernel, *cut, sizes) if cut else [kernel])]
 
 
-def _check_meeting(scatter: Scatter, gpu: Gpu) -> None:
-    if scatter.combine == "mul":
-        raise Refusal("a GPU has no atomic multiplication")
-    is_rounded = scatter.combine == "add" and scatter.dtype.is_floating_point
-    if gpu.is_deterministic and (is_rounded or (not scatter.combine and scatter.value.axes)):
-        raise Refusal("the order of the writes would show")
-
-
 def _prepared(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> Kernel:
     kernel = with_folds_lowered(kernel, LIMITS, sizes)
-    for dot in kernel.dots:
-        kernel = products.in_runs(kernel, dot, gpu)
+    for number in range(len(kernel.dots)):
+        kernel = products.in_runs(kernel, kernel.dots[number], gpu)
     return kernel
 
 
@@ -101,7 +97,10 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     else:
         per_processor, shortest = 4, max(64, 8192 * length // work)
     most = min(per_processor * gpu.processors // blocks.programs, length // shortest, MOST_PARTS)
-    if most < 2 or work < (SHORTEST_SPLIT // 4 if chosen else SHORTEST_SPLIT):
+    least = SHORTEST_SPLIT // 4 if chosen else SHORTEST_SPLIT
+    if any(scans_used(s.operands) for s in kernel.stages if axis in s.over):
+        least = SHORTEST_SPLIT_IN_THREE
+    if most < 2 or work < least:
         return None
     return axis, _most_even(sizes.hint(axis.size), most)
 
@@ -121,6 +120,8 @@ def _tile(
 ) -> int:
     if role is Role.MERGE:
         return reductions.tile_merge(blocks, gpu, scale)
+    if chains.weighing_products(blocks):
+        return chains.tile_chain(blocks, gpu, scale, may_shrink)
     if dots := blocks.kernel.dots:
         return max(products.tile_product(dot, blocks, gpu, scale, may_shrink) for dot in dots)
     if blocks.kernel.stages or blocks.kernel.scans:
@@ -150,7 +151,7 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, role: Role, scale: float) 
         blocks={axis: blocks[axis] for axis in order},
         methods=chosen,
         warps=warps,
-        stages=max(stages, default=1),
+        stages=min(stages, default=1),
         precision="tf32" if gpu.tf32 else "ieee",
         wide_offsets=wide_tags
         or not all(sizes.at_most(n, NARROW) for n in _extents(kernel, sizes)),
@@ -174,6 +175,8 @@ def _with_alternatives(at_scale: Callable[[float], TritonSchedule]) -> TritonSch
 
 def _is_starved(blocks: Blocks, gpu: Gpu) -> bool:
     """Whether a few programs would work through long rows that, unfused, could each have one."""
+    if chains.weighing_products(blocks):
+        return False  # it was split as far as its keys allow
     ranks = [topk.rank for topk in methods.selections(blocks) if topk.rank]
     kept = without(blocks.whole, ranks)
     passes = (without(p.axes, blocks.grid) for p in blocks.phases if set(p.axes) & set(kept))
