@@ -290,6 +290,33 @@ def ranking(w, x, t):
     )
 
 
+def running(w, x, t):
+    dim = w.dim(t)
+    forms = (f"{x}.cummax({dim})", f"{x}.cummin({dim})", f"{x}.clamp(-1, 1).cumprod({dim})")
+    return w.pick((*forms, f"({x} > 0).cumsum({dim})"))
+
+
+def search(w, x, t):
+    members = w.input([w.pick(w.lengths)], w.dtype)
+    if w.chance(0.4):
+        return f"torch.isin({x}, {members})"
+    return f"torch.bucketize({x}, {members}.nan_to_num().sort()[0], right={w.chance(0.5)})"
+
+
+def sampler(w, x, t):
+    """No running sum of a softmax of whole numbers comes near these budgets."""
+    dim = w.dim(t) % max(t.ndim, 1)
+    rank = w.index(t, dim, [1 if d == dim else n for d, n in enumerate(t.shape)])
+    ranks = f"torch.arange(s.shape[{dim}]).view({[-1, *[1] * (t.ndim - dim - 1)]})"
+    masks = [f"{ranks} {w.pick(('>=', '<', '==', '>'))} {w.pick((rank, 1, 3))}"]
+    masks += [f"s < s.gather({dim}, {rank})"]
+    if t.dtype == torch.float32:
+        masks += [f"s.softmax({dim}).cumsum({dim}) {w.pick(('<=', '>', '>='))} 0.61803"] * 2
+    masked = f"s.masked_fill({w.pick(masks)}, 0)"
+    body = w.pick((f"s.scatter({dim}, at, {masked})", f"({masked}, at.gather({dim}, {rank}))"))
+    return f"(lambda s, at: {body})(*{x}.sort(dim={dim}, descending={w.chance(0.6)}, stable=True))"
+
+
 def product(w, x, t):
     if t.ndim == 0 or t.dtype == torch.bool:
         return None
@@ -323,6 +350,7 @@ def join(w, x, t):
         (
             f"torch.cat([{x}, {x}.flip({dim})], {dim})",
             f"torch.cat([{x}.narrow({dim}, 0, 1), {x}], {dim})",
+            f"torch.cat([{x}, *{x}.split({w.pick((1, 3, 50))}, {dim})[:6]], {dim})",
             f"torch.stack([{x}, -{x}], {dim})",
             f"F.pad({x}, ({w.pick((1, 0, -1))}, {w.pick((0, 2))}))",
             f"{x}.slice_scatter({x}.narrow({dim}, 0, {x}.shape[{dim}] - 1), {dim}, 1)",
@@ -340,7 +368,7 @@ def smooth(w, x, t):
     form = w.pick((f"{x}.softmax({dim})", f"{x}.log_softmax({dim})", f"{x}.sigmoid()"))
     if w.chance(0.6):
         return f"{form}.topk({w.k(t, dim)}, {dim})"
-    functions = f"{x}.atan()", f"{x}.abs() ** 1.5", f"0.9 ** {x}"
+    functions = f"{x}.atan()", f"{x}.abs() ** 1.5", f"0.9 ** {x}", f"{x}.logcumsumexp({dim})"
     return w.pick((form, f"{x}.mean({dim})", f"{x}.logsumexp({dim})", f"{x} / 3", *functions))
 
 
@@ -354,6 +382,7 @@ def write_in_place(w, x, t):
 CONTINUOUS = (view, view, extreme, join)
 STEPS = (arithmetic, topk, view, select, extreme, product, view, view, arithmetic, topk, total)
 STEPS += (ranking, comparison, cast, gather, scatter, join, smooth, product, write_in_place)
+STEPS += (running, search, sampler)
 
 
 def write_program(random):

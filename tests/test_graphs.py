@@ -235,10 +235,6 @@ def test_a_sort_stays_whole_if_its_memory_is_read_past_a_slice():
 @pytest.mark.parametrize(
     ("fn", "in_eager"),
     [
-        (lambda x, at: x[:, :2].cumsum(1), False),
-        (lambda x, at: x[:8, :64].cumsum(1), False),
-        (lambda x, at: x[:, :64].cumsum(1), True),
-        (lambda x, at: x.topk(50).values.softmax(1).cumsum(1), False),
         (lambda x, at: x.scatter_add(1, at[:, :8], x), False),
         (lambda x, at: x[:, :128].scatter_add(1, at, x), True),
         (lambda x, at: x[:, :128].scatter(1, at, x), True),
