@@ -6,6 +6,7 @@ from lowering.ir import Kernel, Tensor
 from lowering.passes.bit_counts import find_bit_counts
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.passes.inline import inline
+from lowering.passes.picking import pick_in_passing
 from lowering.passes.products import settle_products
 from lowering.passes.tidy_axes import coalesce, name_axes
 from lowering.passes.weighing import weigh_in_one_pass
@@ -20,7 +21,7 @@ def build_kernel(
     may_group: bool = False,
     adapt: Callable[[Kernel, Sizes], Kernel] = lambda kernel, _: kernel,
 ) -> Kernel:
-    kernel = weigh_in_one_pass(inline(outputs, is_loaded, sizes))
+    kernel = pick_in_passing(weigh_in_one_pass(inline(outputs, is_loaded, sizes), sizes), sizes)
     kernel = settle_products(kernel, sizes, may_group)
     kernel = adapt(find_bit_counts(kernel), sizes)
     check_structure(kernel)

@@ -160,6 +160,34 @@ class Softmax(Folder):
         return others[2 * number - 4 : 2 * number - 2] if number > 1 else ()
 
 
+@dataclass(frozen=True)
+class Entropy(Folder):
+    """A softmax's state, and the sum of its weights times their logarithms.
+
+    That sum counts from the peak, so a small entropy keeps its digits however large the scores.
+    """
+
+    is_floored: bool  # whether a score of -inf adds nothing, rather than NaN
+    name = "entropy"
+
+    def init(self, dtype: torch.dtype) -> tuple[Number, ...]:
+        return -math.inf, 0.0, 0.0
+
+    def summarise(self, x: Term, count: Term, *others: Term) -> State:
+        peak = x.max()
+        gaps = x - shift_of(peak)
+        weights = gaps.apply("exp")
+        return peak, weights.sum(), (weights * (shift_of(gaps) if self.is_floored else gaps)).sum()
+
+    def merge(self, *states: Term) -> State:
+        peaks, totals, moments = states
+        peak = peaks.max()
+        gaps = peaks - shift_of(peak)
+        decay = gaps.apply("exp")
+        totals = totals * decay
+        return peak, totals.sum(), (moments * decay + totals * shift_of(gaps)).sum()
+
+
 def shift_of(peak: Any) -> Any:
     """Finite where all is masked, so that those weights are 0 and not NaN."""
     return peak.apply("maximum", torch.finfo(peak.dtype).min)

@@ -5,8 +5,12 @@ The sum of `exp(x - m) * v * r`, where `m` and `r` are the same all along the ro
 however those are spelled.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import permutations
+
+import torch
 
 from lowering.ir import (
     MAX,
@@ -24,16 +28,23 @@ from lowering.ir import (
     Value,
     stages_used,
 )
-from lowering.ir.folds import Softmax, Term, cast, shift_of
+from lowering.ir.folds import Entropy, Folder, Softmax, Term, cast, shift_of
 from lowering.ir.rewrite import Rewriter
+from lowering.passes.picking import is_wide
 from lowering.refusal import Refusal
+from lowering.sizes import Sizes
 
 
-def weigh_in_one_pass(kernel: Kernel) -> Kernel:
-    """For a kernel in which a product's operand waits for a reduction over the product's depth."""
+def weigh_in_one_pass(kernel: Kernel, sizes: Sizes) -> Kernel:
+    """For where a product waits for a reduction over its depth, or is too wide to read twice."""
     for dot in kernel.dots:
         if any(set(stage.over) == set(dot.over) for stage in stages_used(dot.operands)):
             return _Weighing(kernel, dot.over).rewritten()
+    for dot in (each for each in kernel.dots if is_wide(each, kernel, sizes)):
+        readers = [stage for stage in kernel.stages if dot in stages_used(stage.operands)]
+        if len(readers) > 1:
+            with suppress(Refusal):
+                return _Weighing(kernel, readers[0].over).rewritten()
     return kernel
 
 
@@ -46,6 +57,8 @@ class _Reading:
     gains: tuple[Value, ...] = ()  # further factors of each weight
     values: Value | None = None  # that are weighed
     outer: tuple[tuple[str, Value], ...] = ()  # operators that can as well be applied to the sum
+    logarithm: "_Reading | None" = None  # the scores themselves, less offsets, if those are weighed
+    is_floored: bool = False  # they are clamped to be finite
 
 
 class _Weighing:
@@ -67,7 +80,13 @@ class _Weighing:
         for reading in map(self._readings.__getitem__, self._sums):
             assert reading.values
             others += [_product(reading.gains, scores), reading.values]
-        self._fold = self._rewrite(Fold(over, scores, Softmax(len(self._sums)), tuple(others)))
+        self._fold = self._rewrite(Fold(over, scores, self._folder(), tuple(others)))
+
+    def _folder(self) -> Folder:
+        floors = {each.is_floored for each in self._readings.values() if each.logarithm}
+        if len(floors) + bool(self._sums) > 1:
+            raise Refusal("an entropy shares its fold with no other weighted sum")
+        return Entropy(*floors) if floors else Softmax(len(self._sums))
 
     def rewritten(self) -> Kernel:
         return replace(self._kernel, stores=tuple(map(self._rewrite, self._kernel.stores)))
@@ -79,6 +98,8 @@ class _Weighing:
             case Reduce(_, x, reducer) if reducer is MAX and x.dtype.is_floating_point:
                 return self._shifted(x)
             case Reduce(_, x, reducer) if reducer is SUM:
+                if entropy := self._entropy(x):
+                    return entropy
                 weights = self._weights(x)
                 values = _product(weights.gains, weights.scores) if weights.gains else None
                 return replace(weights, gains=(), values=values)
@@ -87,8 +108,24 @@ class _Weighing:
                 return replace(self._weights(weights), values=values)
         raise Refusal("the operands of a product must be ready before it starts")
 
+    def _entropy(self, value: Value) -> _Reading | None:
+        product = _unrounded(value)
+        if isinstance(product, Map) and product.op == "neg":
+            entropy = self._entropy(*product.args)
+            return entropy and _then(entropy, "mul", Const(-1.0, product.dtype))
+        factors = product.args if isinstance(product, Map) and product.op == "mul" else ()
+        for x, logarithm in permutations(factors, 2):
+            with suppress(Refusal):
+                weights, unfloored = self._weights(x), _unfloored(logarithm)
+                scores = self._shifted(unfloored or logarithm)
+                if scores.scores is weights.scores and not weights.gains:
+                    return replace(weights, logarithm=scores, is_floored=bool(unfloored))
+        return None
+
     def _weights(self, value: Value) -> _Reading:
         match _unrounded(value):
+            case Map("neg", (x,)):
+                return _then(self._weights(x), "mul", Const(-1.0, x.dtype))
             case Map("exp", (x,)) if x in self._waiting:
                 return self._shifted(x)
             case Map("mul", (x, row)) | Map("div", (x, row)) as step if self._is_row(row):
@@ -133,6 +170,9 @@ class _Weighing:
 
     def _sum(self, number: int, reading: _Reading, *more_offsets: Term) -> Term:
         total, shift = self._state(number), shift_of(self._state(0))
+        if reading.logarithm:
+            gap = reduce(Term.__sub__, map(self._term, reading.logarithm.offsets), shift)
+            total = self._state(2) + total * gap
         offsets = [*map(self._term, reading.offsets), *more_offsets]
         if [*map(self._shared, offsets)] != [self._shared(shift)]:
             total = total * reduce(Term.__sub__, offsets, shift).apply("exp")
@@ -161,6 +201,13 @@ def _unrounded(value: Value) -> Value:
             break
         value = value.value
     return value
+
+
+def _unfloored(value: Value) -> Value | None:
+    match value:
+        case Map("maximum", (x, Const(floor))) if floor == torch.finfo(x.dtype).min:
+            return x
+    return None
 
 
 def _then(weights: _Reading, op: str, row: Value) -> _Reading:
