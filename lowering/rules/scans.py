@@ -22,7 +22,7 @@ def _accumulated(op: str, b: Builder, x: Operand, dim: int, dtype: Any = None) -
         raise Refusal("eager does not accumulate in booleans")
     x = x.to(b.result.dtype)
     if x.dtype == torch.float32 and b.device.type == "cpu":
-        x = _as_eager_accumulates(x, may_cancel=op == "add")
+        x = _as_eager_accumulates(x, may_cancel=op == "add" and not b.target.compensates_scans)
     return b.scan(op, x, x.dim(dim))
 
 

@@ -29,6 +29,7 @@ class Target(ABC):
     limits: FusionLimits
     static_shapes = False  # whether each new size needs kernels of its own
     sorts_masked_rows_quickly = False  # whether values that tie for last cost its sort little
+    compensates_scans = False  # whether a running sum of float32 carries its rounding error along
     grouped_products = False  # whether it is quick at a product whose rows each pick a matrix
 
     @abstractmethod

@@ -4,6 +4,7 @@ import contextlib
 import os
 from unittest import mock
 
+import pytest
 import torch
 
 from accel_backend.nki.simulator import launch
@@ -18,6 +19,7 @@ CONDITIONS = {
     "tiled-trn1": {"chip": "trn1", "width": 24},
     "rolled-two-cores": {"chip": "trn3", "cores": 2, "width": 24, "most_unrolled": 60},
 }
+SOME_SLOW = [pytest.param(c, marks=[] if "rolled" in c else pytest.mark.slow) for c in CONDITIONS]
 
 
 @contextlib.contextmanager
@@ -47,6 +49,11 @@ def explain(fn, *args):
 def whole(*shape, dtype=torch.float32):
     """Small whole numbers: they tie often, and their sums are exact in any order."""
     return torch.randint(-4, 5, shape).to(dtype)
+
+
+def wide(*shape, dtype=torch.int64):
+    limits = torch.iinfo(dtype)
+    return torch.randint(limits.min, limits.max, shape, dtype=dtype)
 
 
 def awkward(*shape):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.nki.kernels import CONDITIONS, check, conditions, whole
+from tests.nki.kernels import CONDITIONS, SOME_SLOW, check, conditions, whole
 
 
 def bytes_through_a_table():
@@ -26,7 +26,7 @@ def gather_of_wide_integers():
     )
 
 
-@pytest.mark.parametrize("condition", ["plain", "rolled-two-cores"])
+@pytest.mark.parametrize("condition", SOME_SLOW)
 @pytest.mark.parametrize(
     "program", [bytes_through_a_table, scan_of_quantised_codes, gather_of_wide_integers]
 )

@@ -1,10 +1,12 @@
 """Products whose factors are transposed on chip, grouped and integer products, and chains."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.nki.kernels import CONDITIONS, INF, NAN, check, conditions, whole
+from tests.nki.kernels import CONDITIONS, INF, NAN, SOME_SLOW, check, conditions, whole, wide
 
 
 def gathered_rows():
@@ -56,10 +58,46 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize("condition", SOME_SLOW)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_equals_eager(program, condition):
     with conditions(**CONDITIONS[condition]):
         kernel = check(*program(), exact=True).kernels[-1]
     assert ("keep_chosen" if "experts" in program.__name__ else "turn_into") in kernel.source
     assert kernel.inspect("trn1").estimated_seconds > 0
+
+
+@pytest.mark.parametrize("condition", SOME_SLOW)
+def test_integer_sums_beyond_float32_are_exact(condition):
+    left, right = torch.randint(100, 128, (2, 24, 2200), dtype=torch.int8)
+    with conditions(**CONDITIONS[condition]):
+        (kernel,) = check(lambda a, b: torch._int_mm(a, b.T), left, right, exact=True).kernels
+    assert "integer_matmul" in kernel.source
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [(operator.xor, torch.int64), (operator.and_, torch.uint8), (operator.or_, torch.int32)],
+)
+def test_a_count_of_bits_is_a_product(op, dtype):
+    def tricks(queries, codes):
+        x, ones = op(queries[:, None], codes), (2 ** (8 * dtype.itemsize) - 1) // 255
+        x = x - ((x >> 1) & 0x55 * ones)
+        x = (x & 0x33 * ones) + ((x >> 2) & 0x33 * ones)
+        x = (x + (x >> 4)) & 0x0F * ones
+        return (x * ones >> 8 * dtype.itemsize - 8).sum(-1)
+
+    (kernel,) = check(tricks, wide(5, 3, dtype=dtype), wide(9, 3, dtype=dtype), exact=True).kernels
+    assert "nc_matmul" in kernel.source
+
+
+@pytest.mark.parametrize("condition", SOME_SLOW)
+def test_attention_skips_the_tiles_that_a_window_rules_out(condition):
+    def fn(q, k, v):
+        behind = torch.arange(150)[:, None] - torch.arange(150)
+        return (q @ k.mT).masked_fill((behind < 0) | (behind > 20), -INF).softmax(-1) @ v
+
+    with conditions(**CONDITIONS[condition] | {"width": 32}):
+        (kernel,) = check(fn, *torch.randn(3, 2, 150, 16)).kernels
+    assert "turn_into(stationary" in kernel.source
+    assert "rolled" in condition or "min(150, r1_size + r1_tile)" in kernel.source

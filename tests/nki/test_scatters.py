@@ -3,12 +3,7 @@
 import pytest
 import torch
 
-from tests.nki.kernels import CONDITIONS, awkward, check, conditions, whole
-
-
-def wide(*shape, dtype=torch.int64):
-    limits = torch.iinfo(dtype)
-    return torch.randint(limits.min, limits.max, shape, dtype=dtype)
+from tests.nki.kernels import CONDITIONS, SOME_SLOW, awkward, check, conditions, whole, wide
 
 
 def reduced(how, base, values):
@@ -48,7 +43,6 @@ SCATTERS = {
         lambda x, y: x[:, 2:32].add_(y), whole(650, 100), whole(650, 30)
     ),
 }
-SOME_SLOW = [pytest.param(c, marks=[] if "rolled" in c else pytest.mark.slow) for c in CONDITIONS]
 
 
 @pytest.mark.parametrize("condition", SOME_SLOW)

@@ -14,7 +14,7 @@ from lowering.ir import Axes, Axis
 from lowering.printing.lines import Lines
 from lowering.schedule import Level
 from lowering.schedule.indexing import Sequences
-from lowering.sizes import Size, as_python, contiguous_strides, normal, product
+from lowering.sizes import Size, as_python, contiguous_strides, normal, product, symbol
 from lowering.targets.nki.instructions import stored_as, words
 from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.text import Pattern, call, merged, nki_type, text, written
@@ -113,6 +113,18 @@ class Code(Lines):
             return tile.name if is_whole else f"{tile.name}[0:{as_python(partitions)}]"
         steps = [step for shape in shapes for step in tile.steps(shape)]
         return f"{tile.name}.ap({text([(tile.width, partitions), *steps])})"
+
+    @contextmanager
+    def each_group(self, groups: Shape, views: list[tuple[str, Size]]) -> Iterator[list[str]]:
+        """For what takes one row in each partition. Each view has so many columns for each."""
+        if not groups:
+            yield [view for view, _ in views]
+            return
+        with self.indented(f"for group in range({as_python(product(groups.values()))}):"):
+            yield [
+                f"{view}[:, nl.ds({as_python(symbol('group') * n)}, {as_python(n)})]"
+                for view, n in views
+            ]
 
     def converted(self, tile: Tile, dtype: torch.dtype, shape: Shape | None = None) -> Tile:
         """The tile itself if it has this type and this shape, or else a copy that does."""

@@ -63,6 +63,7 @@ class Estimate:
         for phase in layout.placement.phases:
             columns = layout.column_loops(phase)
             loops, issued = (*layout.row_loops, *columns), self._issued
+            self._shares = {axis: layout.visited_share(phase, axis) for axis in columns}
             fed = (*loops, *layout.feed_loops(phase))
             for value in _computed_in(phase):
                 moving = set(self._moves_along(value)).difference(layout.row_loops)
@@ -244,7 +245,7 @@ class Estimate:
     def _executions(self, axes: Iterable[Axis], loops: Axes) -> float:
         """A value is computed inside the innermost loop that it depends on."""
         depth = max((loops.index(axis) + 1 for axis in axes if axis in loops), default=0)
-        return math.prod(map(self.layout.trips, loops[:depth]))
+        return math.prod(self.layout.trips(a) * self._shares.get(a, 1) for a in loops[:depth])
 
     def _work(self, engine: Engine, cycles: float, instructions: int = 1) -> None:
         self._busy[engine] += self._times * costs.seconds(TRN2, engine, cycles)

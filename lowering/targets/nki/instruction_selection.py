@@ -155,8 +155,8 @@ class _Selector:
                 return self._product(value)
             case ir.Piece(source):
                 return (f.intern(replace(value, value=results[source][0])),)
-            case ir.Previous(piece, number):
-                return (f.intern(Recalled(cast(ir.Piece, results[piece][0]), number)),)
+            case ir.Previous(piece, number, along):
+                return (f.intern(Recalled(cast(ir.Piece, results[piece][0]), number, along)),)
             case ir.Carry(_, updated):
                 state = tuple(f.convert(results[x][0], torch.float32) for x in updated)
                 return (f.intern(replace(value, updated=state)),)

@@ -92,6 +92,7 @@ class Running(Scan):
     """A scan of values of any type into float32, or an exact sum of 32- or 64-bit integers."""
 
     type: torch.dtype
+    is_whole: bool = False  # it stays among the whole numbers that float32 holds
 
     @cached_property
     def dtype(self) -> torch.dtype:

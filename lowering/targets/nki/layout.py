@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 
 from lowering.ir import (
     Axes,
@@ -86,6 +86,23 @@ class TileLayout:
     def trips(self, axis: Axis) -> int:
         return math.ceil(axis.size / self.tiles[axis])
 
+    def visited_share(self, phase: Phase, axis: Axis) -> float:
+        """About how many of a column loop's tiles the masks of an online fold leave to visit."""
+        carry, rows = phase.lone_carry, self.partition
+        if not (carry and carry.within and rows):
+            return 1
+        bounds = [index for index in carry.within if set(index.axes) <= {rows, axis}]
+
+        def highest(index: Index, starts: Mapping[Axis, int]) -> int:
+            ends = (
+                n * starts[a] + max(0, n) * (self.tiles[a] - 1) for a, n in index.strides.items()
+            )
+            return index.constant + sum(ends)
+
+        samples = product(*(_spread(self.trips(a), self.tiles[a]) for a in (rows, axis)))
+        starts = [dict(zip((rows, axis), each, strict=True)) for each in samples]
+        return max(1, sum(all(highest(x, at) >= 0 for x in bounds) for at in starts)) / len(starts)
+
     def free(self, axes: Axes) -> Axes:
         wide = (axis for axis in self.order if self.tiles[axis] > 1)
         return tuple(axis for axis in wide if axis in axes and axis is not self.partition)
@@ -154,6 +171,11 @@ def _gathered_rows(kernel: Kernel) -> Axes:
     """A gather takes all that a partition holds as one row."""
     sources = {a for value in kernel.values if isinstance(value, Gather) for a in value.value.axes}
     return tuple(row for row in kernel.rows if row in sources)
+
+
+def _spread(trips: int, tile: int, most: int = 32) -> range:
+    """The starts of some tiles, evenly apart."""
+    return range(0, trips * tile, math.ceil(trips / most) * tile)
 
 
 def _sides(dot: Dot) -> Axes:

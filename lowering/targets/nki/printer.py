@@ -20,7 +20,7 @@ from lowering.loops import (
     statements,
 )
 from lowering.schedule import Array, Vector
-from lowering.sizes import Size, as_python, is_static, symbol
+from lowering.sizes import Size, as_python, is_static, symbol, symbols_in
 from lowering.targets.nki import scans, scatters, transfers
 from lowering.targets.nki.boundary import parameters
 from lowering.targets.nki.code import Code, Tile
@@ -64,7 +64,8 @@ class Printer(ProductPrinter):
             shares = repeats_last = False
         first, stride = (symbol("core") * step, symbol("cores") * step) if shares else (0, step)
         turn, start = (f"{counter}_turn", 0) if repeats_last else (counter, first)
-        bounds = ", ".join(map(as_python, (start, span, stride)))
+        start, stop = self._known(loop.start, 0) + start, self._known(loop.stop, span)
+        bounds = ", ".join(map(as_python, (start, stop, stride)))
         with code.indented(f"for {turn} in range({bounds}):"):
             if repeats_last:
                 code(f"{counter} = min({turn} + {as_python(first)}, {(span - 1) // step * step})")
@@ -74,6 +75,11 @@ class Printer(ProductPrinter):
                 code(f"{constraint.axis.name}_{noun} = {as_python(count)}")
                 count = symbol(f"{constraint.axis.name}_{noun}")
             self._body(loop, count, is_shared_out=shares or code.frame.is_shared_out)
+
+    def _known(self, bound: Size, otherwise: Size) -> Size:
+        """Tiles that a mask rules out are skipped only if that is known at compile time."""
+        bound, rolled = self.code.settle(bound), {x.counter for x in self.code.frame.rolled}
+        return otherwise if rolled & symbols_in([bound]) else bound
 
     def _roll(self, loop: Loop, shares: bool) -> None:
         """The index of a rolled loop allows no arithmetic, so a tile keeps count instead.

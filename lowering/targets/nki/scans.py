@@ -8,20 +8,14 @@ from lowering.ir import Scan, Value, volume
 from lowering.ir.scans import SCAN_OPS
 from lowering.loops import Advance, Seed
 from lowering.refusal import Refusal
-from lowering.sizes import as_python, product, symbol
+from lowering.sizes import product
 from lowering.targets.nki.code import Code, Shape, Tile
 from lowering.targets.nki.floats import Floats
 from lowering.targets.nki.instructions import Running, words
 from lowering.targets.nki.integers import EXACT, Integers, Limbs
 from lowering.targets.nki.text import call
 
-_ROUTINES = {
-    "add": ("running_sum",),
-    "mul": ("running_product",),
-    "maximum": ("running_extreme", "True"),
-    "minimum": ("running_extreme", "False"),
-    "logaddexp": ("running_logsumexp",),
-}
+_ROUTINES = {"mul": "running_product", "logaddexp": "running_logsumexp"}
 
 
 def float_scan(f: Floats, scan: Scan, x: Value) -> Value:
@@ -44,7 +38,9 @@ def integer_scan(i: Integers, scan: Scan, x: Limbs) -> Limbs:
     is_closed = scan.op != "mul" or max(-low, high) <= 1
     if is_closed and max(-low, high) <= EXACT:
         ends = (min(low, -high), max(high, -low)) if scan.op == "mul" and low < 0 else (low, high)
-        return (i.f.bounded(Running(scan.over, i.as_float(x), scan.op, torch.float32), *ends),)
+        return (
+            i.f.bounded(Running(scan.over, i.as_float(x), scan.op, torch.float32, True), *ends),
+        )
     if scan.op != "add":
         raise Refusal("the chip computes this scan in float32, which is exact only up to 2**24")
     dtype = torch.int32 if max(-low, high) < 2**31 else scan.dtype
@@ -56,7 +52,9 @@ def integer_scan(i: Integers, scan: Scan, x: Limbs) -> Limbs:
 
 def start(code: Code, scan: Scan, rows: Shape) -> Tile:
     """What each row has come to so far."""
-    return code.filled("last", scan.dtype, rows, SCAN_OPS[scan.op].identity(scan.dtype))
+    count = _routine(scan)[1]
+    shape = rows | {scan.over[0]: count} if count > 1 else rows
+    return code.filled("last", scan.dtype, shape, SCAN_OPS[scan.op].identity(scan.dtype))
 
 
 def advance(code: Code, advance: Advance, source: Tile, seeds: dict[Seed, Tile]) -> Tile:
@@ -67,18 +65,20 @@ def advance(code: Code, advance: Advance, source: Tile, seeds: dict[Seed, Tile])
     last = seeds[advance.seed] if advance.seed else start(code, scan, rows)
     data = code.converted(source, source.dtype, rows | along)
     result = code.allocate("running", scan.dtype, rows | along)
-    routine, *options = _ROUTINES[scan.op]
-    if not scan.dtype.is_floating_point:
-        routine = "running_integer_sum"
-    views = [code.view(tile) for tile in (result, data, last)]
-    if not rows:
-        code(call(routine, *views, *options))
-        return result
-    length, one = product(along.values()) * words(scan.dtype), words(scan.dtype)
-    with code.indented(f"for group in range({as_python(product(rows.values()))}):"):
-        pieces = (
-            f"{view}[:, nl.ds({as_python(symbol('group') * n)}, {as_python(n)})]"
-            for view, n in zip(views, (length, length, one), strict=True)
-        )
+    routine, count = _routine(scan)
+    options = [str(scan.op == "maximum")] if routine == "running_extreme" else []
+    counts = [(result, product(along.values())), (data, product(along.values())), (last, count)]
+    widths = [(code.view(tile), n * words(scan.dtype)) for tile, n in counts]
+    with code.each_group(rows, widths) as pieces:
         code(call(routine, *pieces, *options))
     return result
+
+
+def _routine(scan: Scan) -> tuple[str, int]:
+    """Its name, and how many numbers it carries for each row."""
+    assert isinstance(scan, Running)
+    if scan.op != "add":
+        return _ROUTINES.get(scan.op, "running_extreme"), 1
+    if not scan.dtype.is_floating_point:
+        return "running_integer_sum", 1
+    return ("running_count", 1) if scan.is_whole else ("running_sum", 2)

@@ -5,6 +5,7 @@ import torch
 from lowering.ir import Buffer, Scatter
 from lowering.ir.dtypes import Number
 from lowering.loops import Put, Var
+from lowering.sizes import product
 from lowering.targets.nki import transfers
 from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.code import Code, Tile
@@ -46,7 +47,8 @@ def put(code: Code, put: Put, name: str, tiles: dict[Var, Tile]) -> None:
     pattern = text(transfers.indirect_pattern(code, scatter.buffer, address, run))
     may_repeat = code.frame.layout.partition in scatter.over and code.frame.partitions != 1
     routine, options = _routine(scatter)
-    with transfers.each_column(code, offsets, values, run, scatter.dtype) as (column, piece):
+    views = [(offsets.name, 1), (values, product(run.values()) * words(scatter.dtype))]
+    with code.each_group(picked, views) as (column, piece):
         code(call(routine, memory, pattern, column, piece, may_repeat=str(may_repeat), **options))
 
 

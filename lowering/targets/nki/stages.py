@@ -6,7 +6,7 @@ import torch
 
 from lowering.ir import SUM, Carry, Component, Positions, Reduce, TopK, Value
 from lowering.loops import State, Update, Var
-from lowering.sizes import as_python, product, symbol
+from lowering.sizes import product
 from lowering.targets.nki.code import Code, Tile
 from lowering.targets.nki.elementwise import ElementwisePrinter
 from lowering.targets.nki.text import call
@@ -82,13 +82,7 @@ class Search(StagePrinter):
         data = code.converted(self.printer.tiles[operand], topk.dtype, self.kept | over)
         views = [(code.view(x), n) for x, n in (*self.widths, (data, product(over.values())))]
         routine = "merge_topk" if self.state.is_carried else "topk_into"
-        if not self.kept:
-            return code(call(routine, *(x for x, _ in views), str(topk.largest)))
-        with code.indented(f"for group in range({as_python(product(self.kept.values()))}):"):
-            pieces = (
-                f"{view}[:, nl.ds({as_python(symbol('group') * n)}, {as_python(n)})]"
-                for view, n in views
-            )
+        with code.each_group(self.kept, views) as pieces:
             code(call(routine, *pieces, str(topk.largest)))
 
     def result(self, value: Value) -> Tile:

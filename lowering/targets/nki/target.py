@@ -10,6 +10,7 @@ from lowering.sizes import Sizes
 from lowering.targets.base import Program, Target, provenance
 from lowering.targets.nki import library
 from lowering.targets.nki.boundary import parameters
+from lowering.targets.nki.codes import with_bit_products
 from lowering.targets.nki.elementwise import VALID
 from lowering.targets.nki.instruction_selection import check_value
 from lowering.targets.nki.instructions import Instruction
@@ -25,7 +26,7 @@ class NkiTarget(Target):
     name = "nki"
     limits = LIMITS
     static_shapes = True
-    longest_sort = None
+    compensates_scans = True
     grouped_products = True
 
     def __init__(self, tf32: bool = False) -> None:
@@ -33,6 +34,9 @@ class NkiTarget(Target):
 
     def check(self, value: Value) -> None:
         check_value(value)
+
+    def adapt(self, kernel: Kernel, sizes: Sizes) -> Kernel:
+        return with_bit_products(kernel)
 
     def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
         return list(plan(kernel, sizes))

@@ -1,14 +1,13 @@
 """Loads, stores and counts, printed from their addresses."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 
 from lowering.ir import Buffer, Load
 from lowering.loops import Address, Fetch, Var
 from lowering.schedule import Level
-from lowering.sizes import Size, as_python, normal, product, symbol
+from lowering.sizes import Size, as_python, normal, product
 from lowering.targets.nki.code import Code, Shape, Tile
 from lowering.targets.nki.instructions import words
 from lowering.targets.nki.regular import extent
@@ -66,20 +65,6 @@ def indirect_pattern(code: Code, buffer: Buffer, address: Address, run: Shape) -
     return [(1, code.frame.partitions), *_pattern(code, address, run, words(buffer.dtype))[1:]]
 
 
-@contextmanager
-def each_column(
-    code: Code, offsets: Tile, tile: str, run: Shape, dtype: torch.dtype
-) -> Iterator[tuple[str, str]]:
-    """One transfer takes one offset for each partition. Yields those, and its piece of the tile."""
-    if not offsets.shape:
-        yield offsets.name, tile
-        return
-    width = product(run.values()) * words(dtype)
-    with code.indented(f"for column in range({as_python(offsets.width)}):"):
-        piece = call("nl.ds", as_python(symbol("column") * width), as_python(width))
-        yield f"{offsets.name}[:, nl.ds(column, 1)]", f"{tile}[:, {piece}]"
-
-
 def flat(name: str, buffer: Buffer) -> str:
     """A run-time offset counts in steps of the tensor's first dimension."""
     return f"{name}.reshape(({extent(buffer) * words(buffer.dtype)},))"
@@ -88,13 +73,15 @@ def flat(name: str, buffer: Buffer) -> str:
 def _load_indirectly(
     code: Code, name: str, buffer: Buffer, address: Address, shape: Shape, tiles: Mapping[Var, Tile]
 ) -> Tile:
+    """One transfer takes one offset for each partition, so there is one for each column of them."""
     varying = {axis for found in address.lookups for axis in found.axes}
     picked = {axis: n for axis, n in shape.items() if axis in varying}
     run = {axis: n for axis, n in shape.items() if axis not in varying}
     offsets = looked_up(code, buffer, address, picked, tiles)
     tile = code.allocate(f"{name}_tile", buffer.dtype, picked | run)
     pattern = text(indirect_pattern(code, buffer, address, run))
-    with each_column(code, offsets, tile.name, run, buffer.dtype) as (column, piece):
+    views = [(offsets.name, 1), (tile.name, product(run.values()) * words(buffer.dtype))]
+    with code.each_group(picked, views) as (column, piece):
         source = call(f"{flat(name, buffer)}.ap", pattern, vector_offset=column)
         code.issue("dma_copy", piece, source)
     return tile

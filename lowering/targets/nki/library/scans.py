@@ -5,19 +5,36 @@ import nki.language as nl
 
 from lowering.targets.nki.library.words import carry_into, digits_of
 
-_SUMMED = 512  # from zero, so that small terms are not lost against a large total
 _SUMMED_DIGITS = 128  # whose sum float32 holds exactly
 _FINITE = 3.4028235e38
 
 
+def running_count(result: nl.NkiTensor, data: nl.NkiTensor, last: nl.NkiTensor) -> None:
+    """A sum that float32 holds exactly."""
+    _scan(result, data, last, nl.add, 0.0)
+    nisa.tensor_copy(last, result[:, -1:])
+
+
 def running_sum(result: nl.NkiTensor, data: nl.NkiTensor, last: nl.NkiTensor) -> None:
-    width = data.shape[1]
-    for start in range(0, width, _SUMMED):
-        stop = min(start + _SUMMED, width)
-        block = result[:, start:stop]
-        _scan(block, data[:, start:stop], 0.0, nl.add, 0.0)
-        nisa.tensor_scalar(block, block, nl.add, last)
-        nisa.tensor_copy(last, result[:, stop - 1 : stop])
+    """A second scan adds up what each addition lost (Knuth). `last` has the end of both."""
+    rows, width = data.shape
+    totals = nl.ndarray((rows, width + 1), nl.float32)
+    before, after = totals[:, 0:width], totals[:, 1:]
+    nisa.tensor_copy(totals[:, 0:1], last[:, 0:1])
+    _scan(after, data, last[:, 0:1], nl.add, 0.0)
+    added, lost = nl.ndarray((rows, width), nl.float32), nl.ndarray((rows, width), nl.float32)
+    nisa.tensor_tensor(added, after, before, nl.subtract)
+    nisa.tensor_tensor(lost, after, added, nl.subtract)
+    nisa.tensor_tensor(lost, before, lost, nl.subtract)
+    nisa.tensor_tensor(added, data, added, nl.subtract)
+    corrections = nl.ndarray((rows, width), nl.float32)
+    nisa.tensor_tensor_scan(corrections, lost, added, last[:, 1:2], nl.add, nl.add)
+    is_number = nl.ndarray((rows, width), nl.uint8)  # as it is until a total is infinite
+    nisa.tensor_tensor(is_number, corrections, corrections, nl.equal)
+    nisa.tensor_copy_predicated(corrections, 0.0, is_number, reverse_pred=True)
+    nisa.tensor_tensor(result, after, corrections, nl.add)
+    nisa.tensor_copy(last[:, 0:1], after[:, -1:])
+    nisa.tensor_copy(last[:, 1:2], corrections[:, -1:])
 
 
 def running_product(result: nl.NkiTensor, data: nl.NkiTensor, last: nl.NkiTensor) -> None:
