@@ -44,8 +44,8 @@ from lowering.sizes import Size, Sizes, contiguous_strides, floor_div, normal
 ALIGNMENT = 64  # of the start of a part, in elements, so that vector loads stay aligned
 
 
-def can_split(kernel: Kernel, axis: Axis) -> bool:
-    """A topk is split along its outermost axis only, so that earlier parts win ties."""
+def can_split(kernel: Kernel, axis: Axis, anywhere: bool = False) -> bool:
+    """A topk that is split `anywhere` but along its outermost axis has many more candidates."""
     for value in kernel.values:
         match value:
             case Gather(Positions(topk)) if axis in topk.over:
@@ -56,14 +56,16 @@ def can_split(kernel: Kernel, axis: Axis) -> bool:
                 kernel.scatters or not SCAN_OPS[op].reducer
             ):
                 return False
-            case TopK(over, rank=rank) if axis in (*over[1:], rank):
+            case TopK(over, rank=rank) if axis is rank or (axis in over[1:] and not anywhere):
                 return False
     is_depth = any(axis in dot.over for dot in kernel.dots)
     is_reduced = any(_is_cut(stage, axis) for stage in (*kernel.stages, *kernel.scans))
     return is_reduced and not (is_depth and len(kernel.stages) > 1)
 
 
-def split(kernel: Kernel, axis: Axis, parts: int, sizes: Sizes) -> list[Kernel]:
+def split(
+    kernel: Kernel, axis: Axis, parts: int, sizes: Sizes, alignment: int = ALIGNMENT
+) -> list[Kernel]:
     """Kernels that do the work of one, in order. All but the last are partial.
 
     There is one more for each link in a chain of stages over `axis`. Fewer parts are made if one
@@ -74,20 +76,22 @@ def split(kernel: Kernel, axis: Axis, parts: int, sizes: Sizes) -> list[Kernel]:
     while parts > 1 and not (
         sizes.at_most(parts, axis.size)
         and all(
-            sizes.at_most(s.k, _chunk(axis, parts, sizes) * volume(s.over[1:])) for s in selections
+            sizes.at_most(s.k, _chunk(axis, parts, sizes, alignment) * volume(_inside(s, axis)))
+            for s in selections
         )
     ):
         parts //= 2
     kernels, numbers = [], count()
+    chunk = _chunk(axis, parts, sizes, alignment) if parts > 1 else axis.size
     totals: dict[Value, Buffer] = {}
     while parts > 1 and (ready := _first_stages(kernel, axis, totals)):
-        cut = _Cut(axis, parts, sizes, numbers, totals)
+        cut = _Cut(axis, parts, chunk, numbers, totals)
         stores = tuple(store for stage in ready for store in cut.store_partials(stage, kernel))
         kernels.append(cut.in_parts(kernel, stores))
         kernel = replace(kernel, stores=tuple(map(cut.merge, kernel.stores)))
         totals = {cut.merge(scan): buffer for scan, buffer in cut.totals.items()}
     if not totals.keys().isdisjoint(scans_used(kernel.stores)):
-        cut = _Cut(axis, parts, sizes, numbers, totals)
+        cut = _Cut(axis, parts, chunk, numbers, totals)
         kernels.append(
             cut.in_parts(kernel, [cut.narrow(s) for s in kernel.stores if axis in s.axes])
         )
@@ -104,9 +108,13 @@ def _first_stages(kernel: Kernel, axis: Axis, done: Mapping[Value, Buffer]) -> l
     return [stage for stage in cut if set(cut).isdisjoint(walk(stage.operands))]
 
 
-def _chunk(axis: Axis, parts: int, sizes: Sizes) -> Size:
+def _inside(topk: TopK, axis: Axis) -> Axes:
+    return topk.over[topk.over.index(axis) + 1 :]
+
+
+def _chunk(axis: Axis, parts: int, sizes: Sizes, alignment: int) -> Size:
     """The length of every part but the last, which also takes what is left over."""
-    alignment = 1 if sizes.at_most(axis.size, 8 * ALIGNMENT * parts) else ALIGNMENT
+    alignment = 1 if sizes.at_most(axis.size, 8 * alignment * parts) else alignment
     return floor_div(axis.size, parts * alignment) * alignment
 
 
@@ -117,14 +125,14 @@ class _Cut:
         self,
         axis: Axis,
         parts: int,
-        sizes: Sizes,
+        chunk: Size,
         numbers: Iterator[int],
         totals: Mapping[Value, Buffer],
     ) -> None:
         self.totals = dict(totals)  # of each part, for the scans that have stored theirs
         self.axis = axis
         self.numbers = numbers
-        self.chunk = _chunk(axis, parts, sizes)
+        self.chunk = chunk
         self.part = Axis.of_parts(parts)
         extra = normal(axis.size - parts * self.chunk)
         limit = self.chunk + extra * floor_div(self.part.symbol + 1, parts) if extra != 0 else None
@@ -179,16 +187,23 @@ class _Cut:
     def _store_candidates(self, topk: TopK, kernel: Kernel) -> list[Store]:
         ranks = (topk.rank,) if topk.rank else ()
         kept = without(topk.axes, ranks)
-        layout = (*kept, self.part, *ranks)
-        candidates = Axis(volume((self.part, *ranks)), f"p{next(self.numbers)}")
-        values = store_densely(self.narrow(topk), layout)
+        # Candidates lie in the order of their positions, so that the earlier win ties.
+        own = (self.axis, *_inside(topk, self.axis))
+        outer, partial = without(topk.over, own), replace(topk, over=own)
+        layout = (*kept, *outer, self.part, *ranks)
+        candidates = Axis(volume((*outer, self.part, *ranks)), f"p{next(self.numbers)}")
+        values = store_densely(self.narrow(partial), layout)
         loaded = Load(values.buffer, Index.flat((*kept, candidates)))
         best = self.merged[topk] = replace(topk, over=(candidates,), value=loaded)
         wanted = [each for each in kernel.results_of(topk) if isinstance(each, Positions)]
         if not wanted:
             return [values]
-        start = Iota(Index.of(self.part) * (self.chunk * volume(topk.over[1:])))
-        positions = store_densely(Map("add", (self.narrow(wanted[0]), start)), layout)
+        start = Index.flat(outer) * volume(own) + Index.of(self.part) * (
+            self.chunk * volume(own[1:])
+        )
+        positions = store_densely(
+            Map("add", (self.narrow(Positions(partial)), Iota(start))), layout
+        )
         winner = Index.flat(kept) * candidates.size + Index.of(Positions(best))
         self.merged[wanted[0]] = Load(positions.buffer, winner)
         return [values, positions]

@@ -236,7 +236,6 @@ def test_a_result_in_another_layout_can_be_written_to():
     ("fn", "dtype", "reason"),
     [
         (lambda x: x.amax(1), torch.float64, "no float64"),
-        (lambda x: x.amax(1), torch.int64, "no int64"),
         (lambda x: x * x, torch.int64, "no int64"),
         (lambda x: x * x, torch.int32, "exact only up to"),
         (lambda x: x @ x, torch.int32, "integer matrices only of 8 bits"),

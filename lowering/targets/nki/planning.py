@@ -1,7 +1,7 @@
 """Chooses a kernel's layout, whether to split it or to call a routine, and which loops to roll."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import torch
 
-from lowering.ir import Axes, Axis, Cutoff, Kernel, TopK, volume, without
+from lowering.ir import Axes, Axis, Cutoff, Kernel, TopK
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
 from lowering.schedule import Constraint, Placement, Tiling
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
-from lowering.schedule.split import can_split, split
 from lowering.sizes import Sizes
-from lowering.targets.nki.chips import CHIPS, PARTITIONS
+from lowering.targets.nki.chips import CHIPS
 from lowering.targets.nki.costs import LAUNCH_SECONDS
 from lowering.targets.nki.cutting import cut_at
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
+from lowering.targets.nki.few_rows import lanes_of, splits, with_lanes
 from lowering.targets.nki.instruction_selection import Spans, select_instructions
 from lowering.targets.nki.layout import TileLayout, layouts
 from lowering.targets.nki.routines import routine_for
@@ -28,7 +28,6 @@ from lowering.targets.nki.schedule import NkiSchedule, Rolled, final_placement, 
 LIMITS = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16, chains_products=True)
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LARGE_K = 64  # up to here, searching for eight at a time always wins
-_SHORTEST_SPLIT = 32
 _WIDTHS_TRIED = 4
 
 
@@ -43,18 +42,32 @@ def plan(kernel: Kernel, sizes: Sizes) -> list[NkiSchedule]:
 
 
 def _fastest(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Launch]:
-    ways = [partial(_printed, kernels) for kernels in ([kernel], *_splits(kernel, sizes))]
-    if (number := _stage_for_a_routine(kernel)) is not None:
-        ways.insert(0, partial(_around_routine, kernel, number))
-    plans, refusals = [], []
-    for way in ways:
+    def plans() -> Iterator[Callable[[], list[_Launch]]]:
+        if (number := _stage_for_a_routine(kernel)) is not None:
+            yield partial(_around_routine, kernel, number, sizes, spans)
+        for kernels in ([kernel], *splits(kernel, sizes)):
+            yield partial(_printed, kernels, sizes, spans)
+
+    return _best_of(plans())
+
+
+def _best_of(plans: Iterable[Callable[[], list[_Launch]]]) -> list[_Launch]:
+    """Of those that are not refused. One that is quicker than two launches ends the search."""
+    found, refusals = [], []
+    for make in plans:
         try:
-            plans.append(way(sizes, spans))
+            found.append(make())
         except Refusal as refusal:
             refusals.append(refusal)
-    if not plans:
+        if found and _seconds(found[-1]) < 2 * LAUNCH_SECONDS:
+            break
+    if not found:
         raise refusals[0]
-    return min(plans, key=lambda launches: sum(x.seconds + LAUNCH_SECONDS for x in launches))
+    return min(found, key=_seconds)
+
+
+def _seconds(launches: list[_Launch]) -> float:
+    return sum(launch.seconds + LAUNCH_SECONDS for launch in launches)
 
 
 def _stage_for_a_routine(kernel: Kernel) -> int | None:
@@ -82,12 +95,20 @@ def _around_routine(kernel: Kernel, number: int, sizes: Sizes, spans: Spans) -> 
 def _printed(kernels: list[Kernel], sizes: Sizes, spans: Spans) -> list[_Launch]:
     launches = []
     for kernel in (_without_folds(each, sizes) for each in kernels):
-        selected = select_instructions(kernel, spans)
-        spans = {**spans, **selected.spans}
-        estimate = _best_layout(selected.kernel)
-        schedule = schedule_of(kernel, selected.inputs, estimate.layout, _constraints(estimate))
-        launches.append(_Launch(schedule, estimate.seconds, spans))
+        ways = (False, True) if lanes_of(kernel) else (False,)
+        launches += _best_of(partial(_launch, kernel, spans, way) for way in ways)
+        spans = launches[-1].spans
     return launches
+
+
+def _launch(kernel: Kernel, spans: Spans, in_lanes: bool) -> list[_Launch]:
+    arranged = with_lanes(kernel) if in_lanes else kernel
+    selected = select_instructions(arranged, spans)
+    estimate = _best_layout(selected.kernel)
+    inside = dict(zip(arranged.inputs, selected.inputs, strict=True))
+    inputs = tuple(inside[buffer] for buffer in kernel.inputs)
+    schedule = schedule_of(kernel, inputs, estimate.layout, _constraints(estimate))
+    return [_Launch(schedule, estimate.seconds, {**spans, **selected.spans})]
 
 
 def _without_folds(kernel: Kernel, sizes: Sizes) -> Kernel:
@@ -95,18 +116,6 @@ def _without_folds(kernel: Kernel, sizes: Sizes) -> Kernel:
     if any(axis.limit is not None for axis in kernel.axes):
         return lower_folds(kernel)
     return with_folds_lowered(kernel, LIMITS, sizes)
-
-
-def _splits(kernel: Kernel, sizes: Sizes) -> list[list[Kernel]]:
-    """Few rows leave most partitions idle. The parts of a long axis can fill them."""
-    most_kernels = PARTITIONS // volume(kernel.rows)  # each may have to read the rows again
-    if most_kernels < 2:
-        return []
-    depth = [axis for dot in kernel.dots for axis in dot.over]
-    axes = [axis for axis in without(kernel.axes, depth) if can_split(kernel, axis)]
-    axes = [axis for axis in axes if axis.size >= _SHORTEST_SPLIT]
-    found = (split(kernel, axis, PARTITIONS, sizes) for axis in axes)
-    return [kernels for kernels in found if 1 < len(kernels) <= most_kernels]
 
 
 def _best_layout(kernel: Kernel) -> Estimate:

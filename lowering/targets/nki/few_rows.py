@@ -1,0 +1,108 @@
+"""Fills both cores, and their partitions, when a kernel has few rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from lowering.ir import (
+    Axes,
+    Axis,
+    Const,
+    Index,
+    Iota,
+    Kernel,
+    Map,
+    Store,
+    TopK,
+    Value,
+    ordered,
+    volume,
+    without,
+)
+from lowering.ir.rewrite import Rewriter
+from lowering.passes.broadcast import without_broadcasts
+from lowering.refusal import Refusal
+from lowering.schedule.split import can_split, split
+from lowering.sizes import Sizes
+from lowering.targets.nki.chips import CORES, PARTITIONS
+from lowering.targets.nki.regular import without_limits
+
+_SHORTEST_SPLIT = 32
+_MOST_KERNELS = 3
+
+
+def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
+    """The parts of a long axis are more rows. Their results take another launch to merge."""
+    if volume(kernel.rows) > PARTITIONS:
+        return
+    depth = [axis for dot in kernel.dots for axis in dot.over]
+    for axis in without(kernel.axes, depth):
+        if axis.size < _SHORTEST_SPLIT or not can_split(kernel, axis, anywhere=True):
+            continue
+        # A product has its rows or its parts across the partitions, but never both.
+        just_enough = CORES if kernel.dots else CORES * PARTITIONS // _height(kernel, axis)
+        for parts in {just_enough, PARTITIONS}:
+            *partial, last = split(kernel, axis, parts, sizes, alignment=1)
+            if axis in _free_axes(last):  # now that the stages over it are merged
+                last = replace(last, rows=ordered((*last.rows, axis)))
+            if 0 < len(partial) < _MOST_KERNELS:
+                yield [*partial, last]
+
+
+def lanes_of(kernel: Kernel) -> Axes:
+    """The axes of a partial kernel that can lie across the partitions together, if several can."""
+    if kernel.dots or not kernel.is_partial:
+        return ()
+    rows = tuple(sorted(_free_axes(kernel), key=lambda axis: axis.is_part))
+    is_joint = len(rows) > 1 and rows[-1].is_part and volume(rows) <= CORES * PARTITIONS
+    return rows if is_joint else ()
+
+
+def with_lanes(kernel: Kernel) -> Kernel:
+    """Those axes as one. Where memory does not step evenly along it, a lane looks up its place."""
+    rows, kernel = lanes_of(kernel), without_broadcasts(without_limits(kernel))
+    lane = Axis(volume(rows), "lane", serial=-1)
+
+    def digit(axis: Axis) -> Value:
+        step = Const(volume(rows[rows.index(axis) + 1 :]), torch.int64)
+        above = Map("floordiv", (Iota(Index.of(lane)), step))
+        return Map("mod", (above, Const(axis.size, torch.int64)))
+
+    digits = {axis: digit(axis) for axis in rows}
+
+    def moved(index: Index) -> Index:
+        others = Index({v: n for v, n in index.terms.items() if v not in rows}, index.constant)
+        if index == others + Index.flat(rows) * index.stride(rows[-1]):
+            return others + Index.of(lane) * index.stride(rows[-1])
+        return others + Index({digits[axis]: index.stride(axis) for axis in rows})
+
+    def change(_: Value, value: Value) -> Value:
+        value = value.map_parts(lambda part: moved(part) if isinstance(part, Index) else part)
+        if isinstance(value, Store) and value.index.lookups:
+            raise Refusal("the parts do not lie evenly in a result")
+        if not isinstance(value, Iota):
+            return value
+        total: Value = Iota(Index(value.index.strides, value.index.constant))
+        for found, stride in value.index.lookups.items():
+            total = Map("add", (total, Map("mul", (found, Const(stride, torch.int64)))))
+        return total
+
+    stores = tuple(map(Rewriter(change=change), kernel.stores))
+    return replace(kernel, stores=stores, rows=(lane,))
+
+
+def _height(kernel: Kernel, axis: Axis) -> int:
+    """The most rows along the axis that a partial kernel would work on."""
+    beside = set[Axis]()
+    for stage in (each for each in (*kernel.stages, *kernel.scans) if axis in each.over):
+        beside.update(without(stage.axes, [axis, getattr(stage, "rank", None) or axis]))
+        beside.update(stage.over[: stage.over.index(axis)] if isinstance(stage, TopK) else ())
+    return volume(beside)
+
+
+def _free_axes(kernel: Kernel) -> Axes:
+    """Those that could be rows, if a stage that lacks one is computed again along it."""
+    taken = {axis for value in kernel.values for axis in getattr(value, "over", ())}
+    taken |= {stage.rank for stage in kernel.stages if isinstance(stage, TopK)}
+    return tuple(a for a in without(kernel.axes, taken) if all(a in s.axes for s in kernel.stores))

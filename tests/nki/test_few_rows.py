@@ -1,0 +1,44 @@
+"""Kernels with few rows, which are split so that both cores have work."""
+
+import pytest
+import torch
+
+from lowering.targets.nki import planning
+from tests.nki.kernels import awkward, check, conditions, explain, whole
+
+
+def scaled_topk(x, scale, banned):
+    return (x * scale[:, None]).masked_fill(banned, -torch.inf).topk(5)
+
+
+def beams(x):
+    return (x + 1).flatten(1).topk(4)
+
+
+PROGRAMS = {
+    "even parts": (lambda x: x.topk(5), lambda: [awkward(40, 120)]),
+    "uneven parts": (scaled_topk, lambda: [awkward(40, 127), whole(40), whole(127) > 2]),
+    "positions": (lambda x: x.min(-1), lambda: [awkward(5, 3, 127)]),
+    "an inner axis": (lambda x: beams(x[..., :99]), lambda: [awkward(9, 3, 100)]),
+    "a store along the row": (lambda x: x.softmax(-1), lambda: [awkward(40, 301)]),
+    "a scan": (lambda x: x.abs().cumsum(-1), lambda: [whole(40, 120)]),
+}
+
+
+@pytest.mark.parametrize(("fn", "inputs"), PROGRAMS.values(), ids=PROGRAMS)
+def test_rows_and_parts_share_the_partitions(fn, inputs, monkeypatch):
+    def fewest_outside_lanes(launches):
+        partitions = [launch.schedule.layout.partition for launch in launches]
+        return 1 if any(axis and axis.name == "lane" for axis in partitions) else 2
+
+    monkeypatch.setattr(planning, "_seconds", fewest_outside_lanes)
+    with conditions(cores=2):
+        kernels = check(fn, *inputs()).kernels
+    assert "axis lane" in kernels[0].source
+
+
+@pytest.mark.parametrize("rows", [1, 24, 128])
+def test_the_second_core_does_not_repeat_the_first(rows):
+    x = torch.zeros(rows, 2**22 // rows)
+    launches = [kernel.inspect("trn2") for kernel in explain(lambda x: x.topk(8), x).kernels]
+    assert sum(launch.hbm_bytes for launch in launches) < 1.1 * x.nbytes
