@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import accel_backend
+from benchmarks.serving import SERVING
 from benchmarks.workloads import WORKLOADS, Built
 from tests.standin_gpu import build, device
 
@@ -29,7 +30,7 @@ def search_in_bfloat16(scale: float) -> Built:
     return (lambda queries, corpus: (queries @ corpus.T).topk(100)), (queries, corpus)
 
 
-BUILDERS = {name: workload.build for name, workload in WORKLOADS.items()}
+BUILDERS = {name: workload.build for name, workload in (WORKLOADS | SERVING).items()}
 BUILDERS |= {each.__name__: each for each in (large_k, search_in_bfloat16)}
 
 

@@ -33,6 +33,7 @@ class FusionLimits:
     longest_row: int = 1 << 14  # that several passes find at hand
     chains_products: bool = False  # whether a fold may weigh values, and so hold a second product
     tests_tiles: bool = False  # whether a loop can skip a tile because of what its data says
+    has_atomics: bool = False  # whether programs may share out writes that meet, as they do rows
 
 
 def with_folds_lowered(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> Kernel:
@@ -55,7 +56,7 @@ def check_structure(kernel: Kernel) -> None:
     for dot in kernel.dots:
         if stages_used(dot.operands):
             raise Refusal("the operands of a product must be ready before it starts")
-        if dot.groups and (len(kernel.stages) > 1 or not set(dot.axes) <= set(kernel.rows)):
+        if dot.groups and len(kernel.stages) > 1:
             raise Refusal("a grouped product shares its kernel only with elementwise work")
     if len(kernel.stores) > 1 and not all(each.is_plain for each in kernel.scatters):
         raise Refusal("a scatter is the only result of its kernel")
@@ -90,6 +91,9 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     kernel = with_folds_lowered(kernel, limits, sizes)
     placement = Placement(kernel)
     reducers = placement.resident
+    meeting = [axis for each in kernel.scatters for axis in each.over if limits.has_atomics]
+    if any(dot.groups and without(dot.axes, (*kernel.rows, *meeting)) for dot in kernel.dots):
+        raise Refusal("the rows of a grouped product would not stay independent")
     for scan in kernel.scans:
         _check_scan(scan, kernel, limits, sizes)
     if not reducers:

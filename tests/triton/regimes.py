@@ -142,6 +142,11 @@ def experts(x, weights, bias, tokens, chosen):
     return (x[tokens, None] @ weights[chosen].mT)[:, 0] + bias[chosen]
 
 
+def weighted_experts(x, weights, bias, tokens, chosen):
+    rows = experts(x, weights, bias, tokens, chosen)
+    return x.new_zeros(len(x), rows.shape[1]).index_add(0, tokens, rows * x[tokens, :1])
+
+
 def routed(dtype, is_sorted):
     def inputs():
         chosen = torch.randint(-3, 3, (150,)) * 2 % 7 - 7 * (not is_sorted)  # one is never chosen
@@ -283,6 +288,7 @@ REGIMES = {
     "product_of_int32": Regime("resident", fused_product, factors(20, 21, 9, torch.int32)),
     "product_of_int8": Regime("resident", lambda a, b: a @ b.T, factors(70, 21, 37, torch.int8)),
     "grouped_product": Regime("resident", experts, routed(torch.bfloat16, is_sorted=True)),
+    "groups_added_up": Regime("resident", weighted_experts, routed(torch.float32, is_sorted=True)),
     "unsorted_groups": Regime("resident", experts, routed(torch.float32, is_sorted=False)),
     "thin_product": Regime("split, resident", fused_product, factors(5, 1100, 20)),
     "two_dimensions_in_a_row": Regime("resident rounds", flat_topk(8), biased(9, 8, 32)),
