@@ -67,7 +67,11 @@ def fmod(b: Builder, x: Operand, y: Any) -> Operand:
 def _of_integers(op: str, b: Builder, x: Any, y: Any) -> Operand:
     if isinstance(y, Operand) or not b.sizes.at_most(1, y):
         raise Refusal("integers are divided with rounding only by a positive number")
-    return promoted(b, x).apply(op, promoted(b, y))
+    x, divisor = promoted(b, x), promoted(b, y)
+    number = divisor.tensor.constant
+    if isinstance(number, int) and number > 0 and number.bit_count() == 1:
+        return x.apply("shr", number.bit_length() - 1) if op == "floordiv" else x & number - 1
+    return x.apply(op, divisor)
 
 
 def _fmod(b: Builder, x: Operand, divisor: Operand, y: Any) -> Operand:

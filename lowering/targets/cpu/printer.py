@@ -11,6 +11,7 @@ from lowering.loops import (
     Finish,
     Loop,
     LoopKernel,
+    Multiply,
     Note,
     Resume,
     RunLoop,
@@ -21,6 +22,7 @@ from lowering.loops import (
     State,
     Suspend,
     Update,
+    Var,
     When,
     Window,
 )
@@ -29,6 +31,7 @@ from lowering.sizes import Size, ceil_div, product
 from lowering.targets.cpu.accumulators import Accumulator, Reduction
 from lowering.targets.cpu.product.printer import ProductPrinter
 from lowering.targets.cpu.product.thin import ThinSweep
+from lowering.targets.cpu.product.thin_sums import SumsAcross, SumsAlong
 from lowering.targets.cpu.schedule import CpuSchedule
 from lowering.targets.cpu.searches import SEARCHES, headers_for
 from lowering.targets.cpu.staging import CpuSweep
@@ -72,8 +75,6 @@ class Printer(ProductPrinter):
             return self.visit(loop.body)
         if isinstance(level.constraint, Unrolled):
             return self.unrolled(loop)
-        if isinstance(self.sweep, ThinSweep) and level.constraint == self.sweep.stretches:
-            return self.stretches(loop, self.sweep)
         is_vector = level.constraint.axis is self.lane and not isinstance(level.constraint, Block)
         if is_vector and level.valid != size:
             lines = f"FOR_LANES({counter}, {span}, {{", "});"
@@ -83,6 +84,9 @@ class Printer(ProductPrinter):
             lines = f"for (i64 {counter} = {start}; {counter} < {stop}; {step}) {{", "}"
         with self.code.indented(*lines):
             self.visit(loop.body)
+            for each in self._accumulators.values():
+                if isinstance(each, SumsAlong) and level.constraint is each.sweep.stretches:
+                    each.end_stretch()
 
     def compute(self, compute: Compute) -> None:
         if compute.result.value not in self._schedule.weights:
@@ -133,9 +137,7 @@ class Printer(ProductPrinter):
 
     def start(self, start: Start) -> None:
         state = start.state
-        if isinstance(state.sweep, ThinSweep):
-            self.start_block(state)
-        elif not isinstance(state.stage, Dot):
+        if isinstance(state.sweep, ThinSweep) or not isinstance(state.stage, Dot):
             self._accumulators[state.stage] = _kind_of(state)(state, self, self._schedule.costs)
             self._accumulators[state.stage].start(state)
 
@@ -151,14 +153,17 @@ class Printer(ProductPrinter):
             self.code(f"{slot} = {accumulator.name};")
 
     def update(self, update: Update) -> None:
-        if isinstance(update.state.sweep, ThinSweep):
-            return self.update_block(update)
         self._accumulators[update.state.stage].update(update)
 
+    def multiply(self, multiply: Multiply) -> None:
+        sums = self._accumulators.get(multiply.state.stage)
+        if not isinstance(sums, SumsAlong):
+            return super().multiply(multiply)
+        assert isinstance(multiply.first, Var) and isinstance(multiply.second, Var)
+        sums.add((multiply.first, multiply.second))
+
     def finish(self, finish: Finish) -> None:
-        if isinstance(finish.state.sweep, ThinSweep):
-            self.finish_block(finish)
-        elif not isinstance(finish.state.stage, Dot):
+        if finish.state.stage in self._accumulators:
             self._accumulators[finish.state.stage].finish(*finish.windows)
 
     def _running(self, scan: Scan) -> str:
@@ -179,4 +184,6 @@ class Printer(ProductPrinter):
 
 def _kind_of(state: State) -> type[Accumulator]:
     assert isinstance(state.sweep, CpuSweep)
+    if isinstance(state.sweep, ThinSweep):
+        return SumsAcross if state.sweep.layout.is_across else SumsAlong
     return SEARCHES[state.sweep.method] if state.sweep.method else Reduction

@@ -82,7 +82,7 @@ def _wanted(
     wanted: dict[Axis | None, int] = {}
     for bundle in bundles:
         if thin := thin_sums(bundle, places, costs, whole):
-            wanted[thin.rows] = max(costs.lanes, thin.height)
+            wanted[thin.rows] = thin.rows_per_task(costs.lanes)
             continue
         lane, method = costs.choose(bundle, places, whole)
         read = [places[value] for value in needed(bundle.roots, places) if value in places]

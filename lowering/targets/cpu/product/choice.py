@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import product as pairings
 
-from lowering.ir import Axis, Dot, Value, volume, without
+from lowering.ir import Axis, Dot, Load, Value, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule.bundles import Bundle
 from lowering.sizes import ceil_div
@@ -90,7 +90,10 @@ def _fetching(tiler: Tiler, plan: ProductPlan) -> float:
         packings = tiler.tiles(plan, tuple(axis for axis in sharing if axis in rows))
     else:
         packings = 1
-    cycles = packings * _copying(costs, plan.panel, plan.columns)
+    if plan.form is Form.FEW_ROWS and isinstance(plan.panel, Load):  # while it is multiplied
+        cycles = _vectors(costs, plan.panel)
+    else:
+        cycles = packings * _copying(costs, plan.panel, plan.columns)
     if plan.is_resident and tiler.depth * tiler.sums_per_row > tiler.cache:  # the panel spills
         cycles += COPY / 2 * tiler.tiles(plan, sharing) * _vectors(costs, plan.panel)
     is_in_place = plan.reads_scalars_in_place(dot) or plan.form is Form.ALONG_DEPTH

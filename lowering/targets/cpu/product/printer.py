@@ -1,20 +1,14 @@
-"""Prints products: the calls of their routines, and the blocks of sums of the thin ones."""
+"""Prints the calls of the routines for products, and the unrolled loops of the thin ones."""
 
 from collections.abc import Mapping
 
-import torch
-
-from lowering.ir import Axis, Dot, Load, Reduce, Stage
-from lowering.ir.dtypes import NAMES
+from lowering.ir import Axis, Dot, Load, Reduce
 from lowering.loops import (
     Compute,
-    Finish,
     Loop,
     LoopKernel,
     Move,
     Multiply,
-    State,
-    Update,
     Var,
     Window,
 )
@@ -46,9 +40,8 @@ class ProductPrinter(LookupPrinter):
             for view in buffers
             if view.base
         }
-        self._blocks: dict[Stage, str] = {}
-        self._factors: dict[Var, tuple[Var, ...]] = {}  # of the terms of the thin sums
-        self._turns: dict[Axis | None, Size] = {}  # the counters of the unrolled loops
+        self.factors: dict[Var, tuple[Var, ...]] = {}  # of the terms of the thin sums
+        self.turns: dict[Axis | None, Size] = {}  # the counters of the unrolled loops
 
     def move(self, move: Move) -> None:
         to, source = move.destination, move.source
@@ -56,20 +49,18 @@ class ProductPrinter(LookupPrinter):
             return self._interleave(to, self.sweep)
         *_, lane = to.address.spans
         if isinstance(self.sweep, Widening):
-            sizes = ", ".join(map(c_size, (_valid(to, lane), source.place.ahead or 0)))
+            sizes = ", ".join(map(c_size, (valid_along(to, lane), source.place.ahead or 0)))
             return self.code(f"widen_row({self.pointer(to)}, {self.pointer(source)}, {sizes});")
         sequences = source.address.access.sequences
         unit = next(a for a, each in sequences.items() if each.stride == 1 and each.size != 1)
         arguments = [self.pointer(to), c_size(to.address.stride(unit))]
         arguments += [self.pointer(source), c_size(source.address.stride(lane))]
-        arguments += [c_size(_valid(to, lane)), c_size(_valid(to, unit))]
+        arguments += [c_size(valid_along(to, lane)), c_size(valid_along(to, unit))]
         self.code(f"transpose_{element_name(source.place.dtype)}({', '.join(arguments)});")
 
     def multiply(self, multiply: Multiply) -> None:
         scalars, panel, sums = multiply.first, multiply.second, multiply.sums
         dot, mapping = multiply.state.stage, multiply.state.mapping
-        if isinstance(scalars, Var) and isinstance(panel, Var):
-            return self._add_to_block(multiply.state, (scalars, panel))
         assert isinstance(scalars, Window) and isinstance(panel, Window)
         assert isinstance(dot, Dot) and sums and mapping
         (row,), (column,), (depth,) = mapping.rows, mapping.columns, mapping.depth
@@ -84,7 +75,7 @@ class ProductPrinter(LookupPrinter):
             "panel": self.pointer(panel),
             "panel_stride": c_size(panel.address.stride(depth) * plan.term.step),
             "column_stride": c_size(panel.address.stride(column)),
-            "depth": c_size(product(_valid(panel, axis) for axis in stepped_axes(dot))),
+            "depth": c_size(product(valid_along(panel, axis) for axis in stepped_axes(dot))),
         }
         if multiply.resumes:
             fields["resumes"] = f"{c_size(sum(multiply.resumes))} > 0"
@@ -95,8 +86,10 @@ class ProductPrinter(LookupPrinter):
             rows = sums.address.spans[row].sequence.size
             blocks = ceil_div(rows, height) if is_static(rows) else TURN
             fields["bytes_ahead"] = c_size(ceil_div(TURN * width * dot.dtype.itemsize, blocks))
-        self._include("product.h", plan.term.macros)
-        shape = ", ".join(map(c_size, (_valid(sums, row), _valid(sums, column), height, width)))
+        self.include("product.h", plan.term.macros)
+        shape = ", ".join(
+            map(c_size, (valid_along(sums, row), valid_along(sums, column), height, width))
+        )
         with self.code.indented(f"{plan.term.name}_multiply((product) {{", f"}}, {shape});"):
             for name, text in fields.items():
                 self.code(f".{name} = {text},")
@@ -122,93 +115,37 @@ class ProductPrinter(LookupPrinter):
         sums = self.sweep.members if isinstance(self.sweep, ThinSweep) else ()
         term = compute.result.value
         if is_multiplication(term) and any(isinstance(x, Reduce) and x.value is term for x in sums):
-            self._factors[compute.result] = compute.operands
+            self.factors[compute.result] = compute.operands
         else:
             super().compute(compute)
 
     def prefetch(self, pointer: str) -> None:
-        turn = self._turns.get(self.lane)
+        turn = self.turns.get(self.lane)
         self.code(f"{f'if ({turn} == 0) ' if turn else ''}__builtin_prefetch({pointer});")
-
-    def start_block(self, state: State) -> None:
-        sweep = state.sweep
-        assert isinstance(sweep, ThinSweep)
-        self._include("thin_product.h", {})
-        name = self._blocks[state.stage] = self.code.name("held")
-        count = sweep.layout.height * sweep.layout.width
-        for each in (name, *([f"{name}_earlier"] if sweep.stretches else [])):
-            self.code(f"v{NAMES[state.stage.dtype]} {each}[{count}] = {{{{0}}}};")
 
     def unrolled(self, loop: Loop) -> None:
         counter, axis, span = loop.level.counter, loop.level.constraint.axis, loop.level.span
-        most = span
-        if not is_static(span):
-            assert isinstance(self.sweep, ThinSweep)
-            layout = self.sweep.layout
-            most = layout.height if axis is layout.rows else layout.width
+        block = self.sweep.block_along(axis) if isinstance(self.sweep, ThinSweep) else None
+        most = block.size if block and not is_static(span) else span
         size = loop.level.constraint.size
         step = f"{counter}++" if size == 1 else f"{counter} += {size}"
         header = f"UNROLLED for (i64 {counter} = 0; {counter} < {most}; {step}) {{"
         with self.code.indented(header, "}"):
             if not is_static(span):
                 self.code(f"if ({counter} >= {c_size(span)}) break;")
-            self._turns[axis] = counter
+            self.turns[axis] = counter
             self.visit(loop.body)
-            del self._turns[axis]
-
-    def stretches(self, loop: Loop, sweep: ThinSweep) -> None:
-        counter, span, size = loop.level.counter, loop.level.span, loop.level.constraint.size
-        header = f"for (i64 {counter} = 0; {counter} < {c_size(span)}; {counter} += {size}) {{"
-        count = sweep.layout.height * sweep.layout.width
-        with self.code.indented(header, "}"):
-            self.visit(loop.body)
-            for stage in sweep.results:
-                held = self._blocks[stage]
-                self.code(f"set_aside_{NAMES[stage.dtype]}({held}_earlier, {held}, {count});")
-
-    def update_block(self, update: Update) -> None:
-        (term,) = update.operands
-        assert isinstance(term, Var)
-        self._add_to_block(update.state, self._factors.get(term, (term,)))
-
-    def finish_block(self, finish: Finish) -> None:
-        (to,), state = finish.windows, finish.state
-        assert isinstance(state.sweep, ThinSweep)
-        layout = state.sweep.layout
-        held = self._blocks[state.stage] + ("_earlier" if state.sweep.stretches else "")
-        columns = _valid(to, layout.columns) if layout.columns else 1
-        sizes = (_valid(to, layout.rows), columns, layout.height, layout.width)
-        arguments = [self.pointer(to), c_size(to.address.stride(layout.columns)), held]
-        arguments += map(c_size, sizes)
-        self.code(f"store_block_{NAMES[state.stage.dtype]}({', '.join(arguments)});")
-
-    def _add_to_block(self, state: State, factors: tuple[Var, ...]) -> None:
-        assert isinstance(state.sweep, ThinSweep)
-        layout, dtype = state.sweep.layout, state.stage.dtype
-        row, column = (self._turns.get(axis, 0) for axis in (layout.rows, layout.columns))
-        held = f"{self._blocks[state.stage]}[{c_size(column * layout.height + row)}]"
-        vectors = ", ".join(self._zeroed(x, dtype) for x in factors)
-        op = "fma" if factors[1:] else "add"
-        self.code(f"{held} = {op}_{NAMES[dtype]}({vectors}, {held});")
-
-    def _zeroed(self, factor: Var, dtype: torch.dtype) -> str:
-        """Past the depth."""
-        assert self.lane
-        vector, name, lanes = self.get(factor, dtype), NAMES[dtype], factor.sequences[self.lane]
-        if not lanes.is_ragged:
-            return vector
-        count = "n" if self.counts_lanes else c_size(lanes.valid)
-        return f"where_{name}(first_lanes({count}), {vector}, splat_{name}(0))"
+            del self.turns[axis]
 
     def _interleave(self, panel: Window, sweep: Interleaving) -> None:
         term = sweep.term
         sizes = map(c_size, (sweep.rows, sweep.width, term.step, term.shift))
         self.code(f"interleave({self.pointer(panel)}, {', '.join(sizes)}, {term.flip:#x});")
 
-    def _include(self, header: str, macros: dict[str, object]) -> None:
+    def include(self, header: str, macros: dict[str, object]) -> None:
         if (header, macros) not in self.includes:
             self.includes.append((header, macros))
 
 
-def _valid(window: Window, axis: Axis) -> Size:
+def valid_along(window: Window, axis: Axis) -> Size:
     return window.address.spans[axis].sequence.valid

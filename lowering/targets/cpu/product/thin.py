@@ -1,7 +1,7 @@
 """A large factor times one vector or a few, as in a decoding step.
 
-So few columns would leave most lanes empty, so the lanes run along the depth instead. A block of
-sums stays in registers, and the large factor is read once: whatever unpacks it does so on the way.
+So few columns would leave most lanes empty. Instead the lanes follow the large factor through
+memory, which is read once, in a few streams. Whatever unpacks it does so in registers.
 """
 
 from collections import Counter
@@ -35,12 +35,14 @@ from lowering.targets.cpu.machine import CACHE_LINE
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
 
+STREAMS = 4
 DEEPEST = 1 << 17  # so that the vectors stay in the cache
+DEEPEST_ACROSS = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
+STRETCH = 512  # vectors that are summed from zero, likewise
 MOST_SUMS = 4  # of different large factors, in one sweep
 MOST_FIELDS = 8  # that one packed element holds
-STRETCH = 512  # vectors that are summed from zero, so that no digits are lost
-MOST_UNROLLED = 8  # vectors of each row, times columns
-AHEAD_BYTES = 4 << 10
+MOST_UNROLLED = 8  # multiplications of each row in a turn
+PAGE = 4 << 10  # bytes
 _TYPES = (torch.float32, torch.int32)
 
 
@@ -48,42 +50,59 @@ _TYPES = (torch.float32, torch.int32)
 class ThinSweep(CpuSweep):
     layout: "Thin"
 
-    @property
-    def stretches(self) -> Vector | None:
+    def block_along(self, axis: Axis) -> Block | None:
         blocks = (step for step in self.steps or () if isinstance(step, Block))
-        return next((step for step in blocks if step.axis in self.layout.depth), None)
+        return next((step for step in blocks if step.axis is axis), None)
+
+    @property
+    def stretches(self) -> Block | None:
+        return None if self.layout.is_across else self.block_along(self.layout.depth[0])
 
 
 @dataclass(frozen=True)
 class Thin:
+    """With the lanes along the depth, registers hold a block of `height` by `width` sums.
+
+    With the lanes across it, `height` steps of the depth are added at once to sums in memory.
+    """
+
     large: tuple[Value, ...]  # a factor of each sum
     small: tuple[Value, ...]  # the other
     rows: Axis  # of the large factors
-    depth: Axes  # which ends with the axis in the lanes
+    lane: Axis
+    depth: Axes  # with the finest last
     fields: Axes  # of the depth too: what the same packed element serves
     height: int
     columns: Axis | None = None  # of the small factors
     width: int = 1
 
+    @property
+    def is_across(self) -> bool:
+        return self.lane is self.rows
+
+    @property
+    def itemsize(self) -> int:
+        """Of the elements that the lanes read."""
+        loads = (
+            x for x in walk(self.large) if isinstance(x, Load) and self.lane in x.index.strides
+        )
+        return max(loads, key=lambda load: len(load.axes), default=self.large[0]).dtype.itemsize
+
+    def rows_per_task(self, lanes: int) -> int:
+        return PAGE // self.itemsize if self.is_across else max(lanes, self.height)
+
     def sweep(self, stages: Sequence[Stage], tile: Staging) -> ThinSweep:
-        lane, kept = self.depth[-1], stages[0].axes
-        block = [(self.rows, self.height), *([(self.columns, self.width)] if self.columns else [])]
-        inner = tile.within(())
+        kept, inner = stages[0].axes, tile.within(())
         copies = {x: self._copy(x, inner) for x in self.small if not self._is_ready(x, inner)}
         inner.places |= {value: filled(copy) for value, copy in copies.items()}
-        steps = [
-            *(Vector(axis, 1) for axis in without(kept, dict(block))),
-            *(Block(axis, size) for axis, size in block),
-            *self._stretches(tile),
-            *(Vector(axis, 1) for axis in self.depth[:-1]),
-            *self._along_lanes(tile),
-            *(Unrolled(axis, 1) for axis in (self.rows, *self.fields, self.columns) if axis),
-        ]
+        steps = [Vector(axis, 1) for axis in without(kept, (self.rows, self.columns))]
+        steps += self._steps_across(tile) if self.is_across else self._steps_along(tile)
+        steps += [Unrolled(axis, 1) for axis in (*self.fields, self.columns) if axis]
         roots = [operand for stage in stages for operand in stage.operands]
         read = (value for value in needed(roots, inner.places) if value in inner.places)
-        reads = {value: self._prefetched(inner.places[value], tile.costs) for value in read}
         layout = ending_with(kept, self.columns, self.rows)
         results = {stage: tile.place("sums", stage.dtype, layout) for stage in stages}
+        reads = {value: self._prefetched(inner.places[value], tile) for value in read}
         tile.places.update(results.items())
         return ThinSweep(
             members=tuple(stages),
@@ -91,13 +110,50 @@ class Thin:
             reads=reads,
             results={stage: (place,) for stage, place in results.items()},
             copies=tuple(copies.values()),
-            lane=lane,
+            lane=self.lane,
             layout=self,
         )
 
+    def _steps_across(self, tile: Staging) -> list[Vector]:
+        *outer, inner = self.depth
+        return [
+            *(Vector(axis, 1) for axis in outer),
+            Block(inner, self.height),
+            Vector(self.rows, tile.costs.lanes),
+            Unrolled(inner, 1),
+        ]
+
+    def _steps_along(self, tile: Staging) -> list[Vector]:
+        return [
+            Block(self.rows, self.height),
+            *([Block(self.columns, self.width)] if self.columns else []),
+            *self._stretches(tile),
+            *(Vector(axis, 1) for axis in self.depth[:-1]),
+            *self._lines(tile),
+            Unrolled(self.rows, 1),
+        ]
+
+    def _stretches(self, tile: Staging) -> list[Block]:
+        outer, costs = self.depth[0], tile.costs
+        each = costs.vectors((*self.depth[1:], *self.fields), None, self.lane)
+        size = ceil_div(STRETCH, each) * (costs.lanes if outer is self.lane else 1)
+        length = tile.tile.extent(outer)
+        return [] if is_static(length) and length <= size else [Block(outer, size)]
+
+    def _lines(self, tile: Staging) -> list[Vector]:
+        """Narrow elements take several vectors in each turn, which share one prefetch."""
+        lanes, length = tile.costs.lanes, tile.tile[self.lane].valid
+        most = min(
+            CACHE_LINE // self.itemsize // lanes, MOST_UNROLLED // self.width // volume(self.fields)
+        )
+        for count in (each for each in (8, 4, 2) if each <= most):
+            if exact_quotient(length, count * lanes) is not None:
+                return [Vector(self.lane, count * lanes), Unrolled(self.lane, lanes)]
+        return [Vector(self.lane, lanes)]
+
     def _is_ready(self, small: Value, tile: Staging) -> bool:
         place = tile.places.get(small)
-        is_along = place and place.index.stride(self.depth[-1]) in (0, 1)
+        is_along = place and place.index.stride(self.lane) in (0, 1)
         return bool(place and is_along and place.dtype in _TYPES and not place.index.lookups)
 
     def _copy(self, small: Value, tile: Staging) -> CpuSweep:
@@ -106,34 +162,14 @@ class Thin:
         copy = tile.keep("vectors", small, layout)
         return copy if any(isinstance(x, Stage) for x in walk([small])) else cached(copy)
 
-    def _along_lanes(self, tile: Staging) -> list[Vector]:
-        """Narrow elements take several vectors in each turn, which share one prefetch."""
-        lane, lanes = self.depth[-1], tile.costs.lanes
-        length = tile.tile[lane].valid
-        loads = (x for x in walk(self.large) if isinstance(x, Load) and lane in x.index.strides)
-        itemsize = max((load.dtype.itemsize for load in loads), default=4)
-        most = min(CACHE_LINE // itemsize // lanes, MOST_UNROLLED // self.width)
-        for count in (each for each in (8, 4, 2) if each <= most):
-            if exact_quotient(length, count * lanes) is not None:
-                return [Vector(lane, count * lanes), Unrolled(lane, lanes)]
-        return [Vector(lane, lanes)]
-
-    def _stretches(self, tile: Staging) -> list[Block]:
-        outer, lane, costs = self.depth[0], self.depth[-1], tile.costs
-        each = costs.vectors((*self.depth[1:], *self.fields), None, lane)
-        size = ceil_div(STRETCH, each) * (costs.lanes if outer is lane else 1)
-        length = tile.tile.extent(outer)
-        return [] if is_static(length) and length <= size else [Block(outer, size)]
-
-    def _prefetched(self, place: Place, costs: Costs) -> Place:
-        """Each row asks for its own part of a later block."""
-        index, size = place.index, place.dtype.itemsize
-        stride = index.stride(self.rows)
-        is_streamed = index.stride(self.depth[-1]) == 1 and stride != 0 and place.padded is None
-        if not is_streamed or index.lookups:
+    def _prefetched(self, place: Place, tile: Staging) -> Place:
+        """Each stream asks for its own part of a later block."""
+        index, run = place.index, (self.rows,) if self.is_across else self.depth
+        stride = index.stride(self.depth[-1] if self.is_across else self.rows)
+        if index.stride(self.lane) != 1 or stride == 0 or place.padded or index.lookups:
             return place
-        blocks = ceil_div(AHEAD_BYTES, self.height * costs.volume(self.depth) * size)
-        return replace(place, ahead=blocks * self.height * stride)
+        block = self.height * tile.costs.volume(run, tile.tile) * place.dtype.itemsize
+        return replace(place, ahead=ceil_div(PAGE, block) * self.height * stride)
 
 
 def thin_sums(
@@ -144,79 +180,48 @@ def thin_sums(
     if bundle.stores or not 0 < len(terms) == len(bundle.stages) <= MOST_SUMS or scans_used(terms):
         return None
     uses = Counter(x for value in needed(terms, places) for x in value.operands)
-    pairs = [_factors(term) for term in terms if term not in places and not uses[term]]
-    if len(pairs) < len(terms) or not all(pairs):
+    if any(x in places or uses[x] or x.dtype not in _TYPES or not _factors(x) for x in terms):
         return None
-    pairs = [sorted(map(unbroadcast, pair), key=lambda x: costs.volume(x.axes)) for pair in pairs]
+    pairs = (sorted(_factors(term), key=lambda x: costs.volume(x.axes)) for term in terms)
     small, large = zip(*pairs)
     shared = without(bundle.kept, (axis for value in small for axis in value.axes))
     rows = [a for a in shared if tile.extent(a) != 1 and all(a in x.axes for x in large)]
-    if not rows or any(value.dtype not in _TYPES for value in terms):
+    # A count is costly enough to make up for lanes that stay empty.
+    shallowest = 2 * costs.lanes if is_multiplication(terms[0]) else costs.lanes // 2
+    if not rows or costs.volume(bundle.over) < shallowest:
         return None
     if any(not set(bundle.over) <= set(value.axes) for value in small):
         return None
-    # A count is costly enough to make up for lanes that stay empty.
-    shallowest = costs.lanes // 2 if not is_multiplication(terms[0]) else 2 * costs.lanes
-    if costs.volume(bundle.over) < shallowest:
+    lane = _unit_axis(large, bundle.over, places, costs)
+    if lane not in rows:
+        return _along(large, small, rows[-1], lane, bundle.over, costs)
+    fields = packed_fields(large, bundle.over)
+    depth = without(bundle.over, fields)
+    is_wide = costs.volume([lane], tile) >= 2 * costs.lanes
+    if not (depth and is_wide and costs.volume(depth) <= DEEPEST_ACROSS):
         return None
-    return _laid_out(large, small, rows[-1], bundle.over, places, costs)
-
-
-def is_multiplication(term: Value) -> bool:
-    return isinstance(term, Map) and term.op == "mul"
-
-
-def _factors(term: Value) -> tuple[Value, ...]:
-    match term:
-        case Map("mul", factors) | Map("popcount", (Map("and" | "or" | "xor", factors),)):
-            return factors
-    return ()
+    return Thin(large, small, lane, lane, depth, fields, STREAMS)
 
 
 def thin_product(
     dot: Dot, plan: ProductPlan, places: Mapping[Value, Place], costs: Costs
 ) -> Thin | None:
-    if type(dot) is not Dot or dot.dtype not in _TYPES or dot.groups:
+    is_plain = type(dot) is Dot and dot.dtype in _TYPES and not dot.groups
+    if not is_plain or costs.volume(dot.over) < 2 * costs.lanes:
         return None
-    if costs.volume(dot.over) < 2 * costs.lanes:
-        return None
-    large, small = unbroadcast(plan.scalars), unbroadcast(plan.panel)
-    if not (thin := _laid_out((large,), (small,), plan.rows, dot.over, places, costs)):
+    large, small = (unbroadcast(plan.scalars),), (unbroadcast(plan.panel),)
+    lane = _unit_axis(large, dot.over, places, costs)
+    if not (thin := _along(large, small, plan.rows, lane, dot.over, costs)):
         return None
     # What has to be unpacked meets as many columns as the registers allow.
-    columns, is_unpacked = costs.volume([plan.columns]), large not in places
-    widest = (costs.lanes // 4 if costs.lanes > 4 else 2) * (2 if is_unpacked else 1)
+    usual = max(costs.lanes // 4, 2)
+    columns, widest = costs.volume([plan.columns]), usual if large[0] in places else 2 * usual
     width = ceil_div(columns, ceil_div(columns, widest))
-    height = 2 if width > max(costs.lanes // 4, 2) else 4
-    return replace(thin, columns=plan.columns, width=width, height=height)
+    return replace(thin, columns=plan.columns, width=width, height=2 if width > usual else STREAMS)
 
 
-def _laid_out(
-    large: tuple[Value, ...],
-    small: tuple[Value, ...],
-    rows: Axis,
-    over: Axes,
-    places: Mapping[Value, Place],
-    costs: Costs,
-) -> Thin | None:
-    """None unless the bulk of each large factor lies along the depth."""
-    lanes = set()
-    for factor in large:
-        read = [places[value].index for value in needed([factor], places) if value in places]
-        direct = [i for i in read if not any(set(over) & set(x.axes) for x in i.lookups)]
-        if not (bulk := max(direct, key=lambda index: costs.volume(index.axes), default=None)):
-            return None
-        lanes.add(next((axis for axis in over if bulk.stride(axis) == 1), None))
-    lane, depth = lanes.pop(), costs.volume(over)
-    if lanes or not lane or depth > DEEPEST:
-        return None
-    if 2 * costs.volume([lane]) < costs.lanes:
-        return None
-    fields = without(packed_fields(large, over), [lane])
-    is_short = depth <= 8 * costs.lanes and len(large) == 1  # so adding up the lanes weighs more
-    is_plain = all(isinstance(x, Load) for x in large)
-    height = 8 if is_short and is_plain else 4 if len(large) <= 2 else 2
-    return Thin(large, small, rows, ending_with(without(over, fields), lane), fields, height)
+def is_multiplication(term: Value) -> bool:
+    return isinstance(term, Map) and term.op == "mul"
 
 
 def packed_fields(factors: Sequence[Value], depth: Axes) -> Axes:
@@ -225,3 +230,41 @@ def packed_fields(factors: Sequence[Value], depth: Axes) -> Axes:
     stepped = max((load.axes for load in loads), key=len, default=depth)
     fields = tuple(axis for axis in without(depth, stepped) if is_static(axis.size))
     return fields if volume(fields) <= MOST_FIELDS else ()
+
+
+def _factors(term: Value) -> list[Value]:
+    match term:
+        case Map("mul", factors) | Map("popcount", (Map("and" | "or" | "xor", factors),)):
+            return list(map(unbroadcast, factors))
+    return []
+
+
+def _unit_axis(
+    large: Sequence[Value], over: Axes, places: Mapping[Value, Place], costs: Costs
+) -> Axis | None:
+    """Along which the bulk of every factor lies."""
+    found = set()
+    for factor in large:
+        read = [places[value].index for value in needed([factor], places) if value in places]
+        direct = [i for i in read if not any(set(over) & set(x.axes) for x in i.lookups)]
+        bulk = max(direct, key=lambda index: costs.volume(index.axes), default=None)
+        found.add(bulk and next((a for a, stride in bulk.strides.items() if stride == 1), None))
+    return found.pop() if len(found) == 1 else None
+
+
+def _along(
+    large: tuple[Value, ...],
+    small: tuple[Value, ...],
+    rows: Axis,
+    lane: Axis | None,
+    over: Axes,
+    costs: Costs,
+) -> Thin | None:
+    depth = costs.volume(over)
+    if not lane or lane not in over or depth > DEEPEST or 2 * costs.volume([lane]) < costs.lanes:
+        return None
+    fields = without(packed_fields(large, over), [lane])
+    is_short = depth <= 8 * costs.lanes  # so that adding up the lanes weighs more
+    is_light = is_short and len(large) == 1 and isinstance(large[0], Load)
+    height = 2 * STREAMS if is_light else STREAMS if len(large) <= 2 else STREAMS // 2
+    return Thin(large, small, rows, lane, ending_with(without(over, fields), lane), fields, height)

@@ -14,7 +14,8 @@ from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, uni
 from lowering.targets.cpu.product.terms import special_term
 from lowering.targets.cpu.product.thin import thin_product
 
-FEW_ROWS = 16  # with which copying the other factor would be most of the work
+FEW_ROWS = 32  # with which copying the other factor would be most of the work
+NARROW = 16  # rows whose scalars are read where they lie, a step of the depth in each line
 SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
 DEEPEST_SHALLOW = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
 ROWS, COLUMNS = 96, 256  # of a tile, whose sums then stay near the first-level cache
@@ -136,7 +137,7 @@ class Tiler:
         is_plain = plan.form is Form.PLAIN and plan.term.step == 1
         if not is_plain or not lies_along(plan.scalars, self.dot, plan.rows):
             return False
-        return abs(self.sizes.hint(plan.scalars.indices[0].stride(self.dot.over[0]))) <= FEW_ROWS
+        return abs(self.sizes.hint(plan.scalars.indices[0].stride(self.dot.over[0]))) <= NARROW
 
     def _block(self, plan: ProductPlan) -> tuple[int, int]:
         lanes = self.costs.lanes
