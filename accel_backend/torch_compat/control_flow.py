@@ -30,6 +30,6 @@ _FUNCTIONS: dict[str, Function] = {
 
 
 def control_flow(op: Any) -> Function | None:
-    """What runs the operator, if it chooses or repeats subgraphs. Any callables will do for those."""
+    """What runs the operator, if it chooses or repeats subgraphs. Any callables will do."""
     is_higher_order = isinstance(op, torch._ops.HigherOrderOperator)
     return _FUNCTIONS.get(op.name()) if is_higher_order else None

@@ -59,9 +59,20 @@ def test_next_token_without_its_model(tmp_path, capsys):
 
 
 @language_models("distilbert/distilgpt2")
-def test_generate_needs_at_most_8_graphs(model):
+def test_serving_is_one_graph_that_samples_and_writes_its_cache(model, capsys):
     counters.clear()
-    assert have(kernels_run_by(generate.main, model), "native_layer_norm")
+    kernels = kernels_run_by(generate.main, ["--model", model, "--tokens", "6"])
+    assert have(kernels, "sort") and (have(kernels, "index_copy_") or have(kernels, "index_copy"))
+    assert counters["stats"]["unique_graphs"] == 1
+    assert "The tokens are eager's." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@language_models("distilbert/distilgpt2")
+def test_generate_needs_at_most_8_graphs(model):
+    arguments = ["--model", model, "--beams", "4"]
+    counters.clear()
+    assert have(kernels_run_by(generate.main, arguments), "native_layer_norm")
     assert 1 <= counters["stats"]["unique_graphs"] <= 8
 
 
