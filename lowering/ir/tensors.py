@@ -24,6 +24,18 @@ class Origin:
     is_frozen: bool = False
 
 
+@dataclass(frozen=True)
+class Sparse:
+    """Along `dim`, a tensor holds `values` at distinct `places`, and one number everywhere else."""
+
+    dim: int
+    outside: Number
+    places: Tensor  # shaped like the values
+    values: Tensor
+    lists: Size  # of places, which several rows may share
+    is_weight: bool = False  # of a softmax
+
+
 @dataclass(eq=False, repr=False)
 class Tensor:
     axes: Axes  # one for each dimension, and shared with no other tensor but those of its stage
@@ -32,6 +44,7 @@ class Tensor:
     origin: Origin
     strides: tuple[Size, ...] | None = None  # the layout, where eager dictates one
     storage: object = None  # as of its buffer
+    sparse: Sparse | None = None  # another way to say the same, for rules that can use it
 
     @property
     def shape(self) -> tuple[Size, ...]:

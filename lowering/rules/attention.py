@@ -9,6 +9,7 @@ from lowering.refusal import Refusal
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
+from lowering.rules.sparsity import listed, times_listed
 from lowering.rules.views import transpose
 from lowering.sizes import Size, exact_quotient
 
@@ -53,10 +54,13 @@ def attend(b: Builder, scores: Operand, value: Operand, nothing: float) -> tuple
     """The weighted values and the logsumexp, which is `nothing` where all of a row is masked."""
     if not b.sizes.equal(scores.shape[3], value.shape[2]):
         raise Refusal("there is not one value for each key")
+    if sparse := listed(b, scores, 3, -math.inf):
+        scores = Operand(b, sparse.values)
     shift, total = b.fold(SOFTMAX, scores, [3])
     is_empty = total.apply("eq", 0)
     weights = (scores - shift).apply("exp") * b.where(is_empty, 0, 1 / total)
-    result = b.matmul(weights.to(value.dtype), _for_each_head(b, value, scores.shape[1]))
+    weights, value = weights.to(value.dtype), _for_each_head(b, value, scores.shape[1])
+    result = times_listed(b, weights, sparse.places, value) if sparse else b.matmul(weights, value)
     logsumexp = b.where(is_empty, nothing, total.apply("log") + shift)
     return result, b.reshape(logsumexp, scores.shape[:3])
 
