@@ -20,6 +20,7 @@ from accel_backend.torch_compat.caches import (
     caches_are_on,
     is_compiling_to_save,
 )
+from accel_backend.torch_compat.flex import write_out_flex_attention
 from accel_backend.torch_compat.tracing import through_aot_autograd
 from accel_backend.torch_compat.weights import weights_of
 
@@ -44,6 +45,7 @@ def compile_graph(
     frozen = weights_of(module, example_inputs) if parsed.frozen else ()
     key = trace_key(module, parsed, frozen, user_rules()) if caches_are_on() else None
     tracing = doing(f"tracing a graph of {len(module.graph.nodes):,} operations")
+    write_out_flex_attention(module)
     with tracing, autograd_cache_under(key):
         function = through_aot_autograd(
             module, example_inputs, forward, backward, all_decompositions(parsed), frozen

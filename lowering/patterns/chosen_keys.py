@@ -33,7 +33,9 @@ def topk_mask(b: Builder, match: Match, x: Operand, dim: int, index: Operand, so
     mask = scatter(b, x, dim, index, source)
     values = source if isinstance(source, Operand) else held(b, source, x.dtype)
     values = b.view(values, index.shape, tuple)
-    mask.tensor.sparse = Sparse(dim, outside, checked(b, index, x, dim).tensor, values.tensor, lists)
+    mask.tensor.sparse = Sparse(
+        dim, outside, checked(b, index, x, dim).tensor, values.tensor, lists
+    )
     return mask
 
 

@@ -76,6 +76,17 @@ INLINE vi64 quotient_i64(vi64 a, vi64 b) {
 DEFINE_INTEGER(i32)
 DEFINE_INTEGER(i64)
 
+// As fma, but it overwrites the first operand, so that a coefficient can stay in its register.
+INLINE vf32 scale_add_f32(vf32 a, vf32 b, vf32 c) {
+#if AVX
+    __asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+    return a;
+#else
+    return fma_f32(a, b, c);
+#endif
+}
+#define scale_add_f64 fma_f64
+
 #define DEFINE_FLOAT(T, BITS, MAGNITUDE)                                                          \
     INLINE v##T abs_##T(v##T x) { return (v##T)((BITS)x & MAGNITUDE); }                           \
     INLINE v##T copysign_##T(v##T x, v##T sign) {                                                 \
@@ -90,7 +101,7 @@ DEFINE_INTEGER(i64)
     INLINE v##T horner_##T(v##T x, const T *coefficients, int count) {                            \
         v##T sum = splat_##T(coefficients[0]);                                                    \
         UNROLLED for (int i = 1; i < count; i++)                                                  \
-            sum = fma_##T(sum, x, splat_##T(coefficients[i]));                                    \
+            sum = scale_add_##T(sum, x, splat_##T(coefficients[i]));                              \
         return sum;                                                                               \
     }
 DEFINE_FLOAT(f32, vi32, INT32_MAX)
@@ -100,42 +111,44 @@ DEFINE_FLOAT(f64, vi64, INT64_MAX)
 #define polynomial(T, x, ...)                                                                     \
     horner_##T(x, (const T[]){__VA_ARGS__}, sizeof((const T[]){__VA_ARGS__}) / sizeof(T))
 
-// exp(x) = 2^n y.
-typedef struct { vf32 y, n; vi32 power; } exponential;
-INLINE exponential split_exp(vf32 x) {
+// exp(x) = 2^n exp(r). The power is applied in two steps, so that results may be subnormal.
+INLINE vf32 exp_f32(vf32 x) {
+    x = clamp_f32(x, -104, 89);
     const vf32 shifter = splat_f32(0x1.8p23f);  // adding it leaves a whole number in the low bits
     vf32 shifted = fma_f32(x, splat_f32(1.44269504f), shifter), n = shifted - shifter;
     vf32 r = fma_f32(n, splat_f32(2.12194440e-4f), fma_f32(n, splat_f32(-0.693359375f), x));
     vf32 y = polynomial(
         f32, r, 0.0013814558f, 0.00836873613f, 0.041668389f, 0.166665211f, 0.49999994f, 1, 1);
-    return (exponential){y, n, (vi32)shifted - (vi32)shifter};
-}
-
-// The power is applied in two steps, so that results may be subnormal.
-INLINE vf32 exp_f32(vf32 x) {
-    exponential e = split_exp(clamp_f32(x, -104, 89));
 #if AVX512
-    __asm__("vscalefps %1, %0, %0" : "+v"(e.y) : "v"(e.n));
-    return e.y;
+    __asm__("vscalefps %1, %0, %0" : "+v"(y) : "v"(n));
+    return y;
 #else
-    vi32 half = e.power >> 1;
-    return e.y * (vf32)((half + 127) << 23) * (vf32)((e.power - half + 127) << 23);
+    vi32 power = (vi32)shifted - (vi32)shifter, half = power >> 1;
+    return y * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
 #endif
 }
 
-// exp(x) for x <= 0, as a weight beside one of 1. Those too small to count are 0, since a subnormal
-// number takes some processors a hundred cycles to make, and as many each time it is used.
+// exp(x) for x <= 0, as a weight beside one of 1, which dwarfs the error that x brings into a small
+// result. Those too small to count are 0: a subnormal number takes some processors a hundred cycles.
 INLINE vf32 weight_f32(vf32 x) {
-    const vf32 lowest = splat_f32(-80);
+    const vf32 lowest = splat_f32(-115);
+    vf32 power = x * 1.44269504f, fraction;
 #if AVX512
-    exponential e = split_exp(x);
-    uint16_t counts;
-    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(counts) : "v"(x), "v"(lowest));
-    __asm__("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(e.y) : "v"(e.n), "Yk"(counts));
-    return e.y;
+    __asm__("vreduceps $9, %1, %0" : "=v"(fraction) : "v"(power));
 #else
-    exponential e = split_exp(larger_f32(lowest, x));
-    return e.y * (vf32)((e.power + 127) << 23 & ~(x < lowest));
+    const vf32 shifter = splat_f32(0x1.8p23f), bounded = larger_f32(lowest, power);
+    const vf32 shifted = bounded - 0.5f + shifter;
+    fraction = bounded - (shifted - shifter);
+#endif
+    vf32 y = polynomial(
+        f32, fraction, 0.00186714449f, 0.00901699997f, 0.055799935f, 0.240164444f, 0.693151295f, 1);
+#if AVX512
+    uint16_t counts;
+    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(counts) : "v"(power), "v"(lowest));
+    __asm__("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(y) : "v"(power), "Yk"(counts));
+    return y;
+#else
+    return y * (vf32)(((vi32)shifted + 127) << 23 & ~(power < lowest));
 #endif
 }
 
