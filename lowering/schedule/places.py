@@ -75,13 +75,12 @@ class ScratchLayout:
         tile: Indexing,
         layout: Axes,
         dense: bool = False,
-        spare: bool = False,
     ) -> Place:
         """The tile's part of a value. The last axis is padded to whole vectors, unless `dense`."""
         shape = [tile.extent(axis) for axis in layout]
         is_padded = bool(layout) and not dense
         if is_padded:
-            shape[-1] = self._padded(shape[-1] + spare * self._lanes)
+            shape[-1] = self._padded(shape[-1])
         array = Array(f"{stem}{self._names[stem]}", dtype, product(shape) + self._lanes)
         self._names[stem] += 1
         index = tile.relative(layout, contiguous_strides(shape))

@@ -47,8 +47,7 @@ def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) ->
         assert thin
         return Pass(phase, (), (thin.sweep([dot], tile),))
     layout = plan.sums_layout(dot)
-    # A run ends within a vector, and the next run writes over the rest.
-    sums = tile.place("sums", dot.dtype, layout, spare=bool(dot.groups))
+    sums = tile.place("sums", dot.dtype, layout)
     tiles: list[Constraint] = [Tiling(dot.over[0], plan.tile_depth)] if plan.tile_depth else []
     before: dict[Value, Sweep] = {}
     within: dict[Value, Sweep] = {}
@@ -115,7 +114,8 @@ def _panel(dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:
 
 def _in_strips(copy: CpuSweep, dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:
     """The same copy, strip by strip. The place that is returned is right at each strip's start."""
-    width, columns, extent = plan.block[1] * tile.costs.lanes, plan.columns, tile.tile.extent
+    width = tile.costs.lanes * (1 if dot.groups else plan.block[1])
+    columns, extent = plan.columns, tile.tile.extent
     outer = without(ending_with(plan.panel.axes, *dot.over), (*dot.over, columns))
     shape = [*map(extent, outer), ceil_div(extent(columns), width), *map(extent, dot.over), width]
     strides = dict(zip((*outer, None, *dot.over, columns), contiguous_strides(shape), strict=True))

@@ -79,6 +79,9 @@ class ProductPrinter(LookupPrinter):
         }
         if multiply.resumes:
             fields["resumes"] = f"{c_size(sum(multiply.resumes))} > 0"
+        if dot.groups:  # tiles start at whole vectors
+            start = sums.address.spans[column].sequence.start
+            fields |= {"is_run": "true", "skew": f"({c_size(start)}) % LANES"}
         fields |= self._result_fields(dot, sums, row, column)
         if plan.fetches_scalars:
             fields["fetches_scalars"] = "true"

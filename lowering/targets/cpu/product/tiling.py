@@ -122,12 +122,12 @@ class Tiler:
         if plan.form is not Form.PLAIN:
             return replace(plan, fetches_panel=plan.form is Form.FEW_ROWS)
         columns = plan.tile_columns or self.costs.volume([plan.columns])
-        has_strips = columns > self._strip(plan) and not self.dot.groups
-        is_spilt = has_strips and self.depth * columns > self.cache // 2
+        has_strips = columns > self._strip(plan)
+        is_spilt = has_strips and not self.dot.groups and self.depth * columns > self.cache // 2
         is_far = self.costs.volume(plan.scalars.axes) > self.cache // 2
         return replace(
             plan,
-            has_strips=has_strips,
+            has_strips=has_strips or bool(self.dot.groups),
             fetches_result=self.costs.volume(self.dot.axes) > self.cache and not self.dot.groups,
             fetches_panel=isinstance(plan.panel, Strips) or (is_spilt and not plan.term.entries),
             fetches_scalars=is_far and plan.reads_scalars_in_place(self.dot) and not plan.is_narrow,

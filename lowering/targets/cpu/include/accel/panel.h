@@ -22,12 +22,16 @@ typedef struct {
     i64 panel_stride;   // from one step to the next
     i64 column_stride;  // 1 for rows. A strip starts at its first column times this.
     i64 depth;
+    bool is_run;  // of a grouped product, whose strips are one vector wide
+    i64 skew;     // how far into a vector the run starts
     const char *result;  // where the sums are bound for, if anywhere, with its strides in bytes
     i64 result_stride, result_size;
     bool resumes;          // whether the sums hold the result of the depth before
     bool fetches_scalars;  // of the next rows, early
     int bytes_ahead;       // of the panel, to ask for in each turn
 } product;
+
+INLINE i64 vector_stride(const product p) { return p.is_run ? LANES * p.column_stride : LANES; }
 
 // What to ask for while a strip is multiplied. Memory is fastest in several streams at once.
 #define STREAMS 4

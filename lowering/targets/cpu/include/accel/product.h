@@ -32,7 +32,7 @@ INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, c
 INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, const FACTOR *panel,
                     const int rows, const int vectors) {
     FACTORS columns[4];
-    UNROLLED for (int j = 0; j < vectors; j++) columns[j] = F(load)(panel + j * LANES, LANES);
+    UNROLLED for (int j = 0; j < vectors; j++) columns[j] = F(load)(panel + j * vector_stride(p), LANES);
     UNROLLED for (int i = 0; i < rows; i++) {
         const FACTORS scalar = F(repeat)((const FACTOR *)(scalars + i * p.row_stride));
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = ADD(scalar, columns[j], held[i][j]);
@@ -92,37 +92,52 @@ INLINE void P(strip)(const product p, streams ahead, i64 rows, const int height,
     for (; row < rows; row++) P(block)(p, row, &ahead, 1, vectors, false);
 }
 
+// `p.depth` counts steps here.
+INLINE void P(stretches)(const product p, i64 rows, i64 column, i64 columns, const int height,
+                         const int vectors, const int width) {
+    const i64 count = (p.depth + STRETCH - 1) / STRETCH, within = p.is_run ? 0 : column % width;
+    const i64 stretch = ((p.depth + count - 1) / count + TURN - 1) / TURN * TURN;
+    const FACTOR *panel = (const FACTOR *)p.panel + (column - within) * p.column_stride + within;
+    for (i64 done = 0; done < p.depth; done += stretch) {
+        product part = p;
+        part.sums = (FACTOR *)p.sums + column, part.result += column * p.result_size;
+        part.scalars = (const STORED *)p.scalars + done * STEP * p.depth_stride;
+        part.panel = panel + done * p.panel_stride;
+        part.depth = least(stretch, p.depth - done), part.resumes |= done > 0;
+        const streams ahead = streams_ahead(p, column, columns, width, done, part.depth, sizeof(FACTOR));
+        P(strip)(part, ahead, rows, height, vectors, p.is_run || vectors * LANES == width);
+    }
+}
+
 // The panel and the sums are padded to whole vectors.
-INLINE void P(multiply)(const product given, i64 rows, i64 columns, const int height, const int width) {
+INLINE void P(multiply)(product p, i64 rows, i64 columns, const int height, const int width) {
     const int vectors = width / LANES;
-    product p = given;
-    p.depth /= STEP;
-    const i64 stretches = (p.depth + STRETCH - 1) / STRETCH;
-    const i64 stretch = ((p.depth + stretches - 1) / stretches + TURN - 1) / TURN * TURN;
-    for (i64 column = 0; column < columns; column += width)
-        for (i64 done = 0; done < p.depth; done += stretch) {
-            const FACTOR *panel = (const FACTOR *)p.panel + column * p.column_stride + done * p.panel_stride;
-            product part = p;
-            part.sums = (FACTOR *)p.sums + column, part.panel = panel;
-            part.result += column * p.result_size;
-            part.scalars = (const STORED *)p.scalars + done * STEP * p.depth_stride;
-            part.depth = least(stretch, p.depth - done), part.resumes |= done > 0;
-            const streams ahead = streams_ahead(p, column, columns, width, done, part.depth, sizeof(FACTOR));
-            i64 left = columns - column;
-            if (left > width - LANES) {
-                P(strip)(part, ahead, rows, height, vectors, true);
-                continue;
-            }
-            if (vectors > 2 && left > LANES) {
-                P(strip)(part, ahead, rows, height, 2, false);
-                part.sums = (FACTOR *)part.sums + 2 * LANES, part.panel = panel + 2 * LANES;
-                left -= 2 * LANES;
-            }
-            if (vectors > 1 && left > 0) P(strip)(part, ahead, rows, height, 1, false);
-        }
+    // A run starts with a whole vector, and then puts back the lanes of the run before.
+    p.sums = (FACTOR *)p.sums - p.skew, columns += p.skew;
+    p.panel = (const FACTOR *)p.panel - p.skew * p.column_stride;
+    FACTORS before[p.is_run ? rows : 1];
+    for (i64 row = 0; p.skew && row < rows; row++)
+        before[row] = F(load)((FACTOR *)p.sums + row * p.sums_stride, LANES);
+
+    product in_steps = p;
+    in_steps.depth /= STEP;
+    i64 column = 0;
+    for (; columns - column > width - LANES; column += width)
+        P(stretches)(in_steps, rows, column, columns, height, vectors, width);
+    if (vectors > 2 && columns - column > LANES) {
+        P(stretches)(in_steps, rows, column, columns, height, 2, width);
+        column += 2 * LANES;
+    }
+    if (vectors > 1 && column < columns)  // taller, to have enough sums in flight
+        P(stretches)(in_steps, rows, column, columns, height == 6 ? 12 : height, 1, width);
 #ifdef MEND
-    MEND(given, rows, columns);
+    MEND(p, rows, columns);
 #endif
+
+    for (i64 row = 0; p.skew && row < rows; row++) {
+        FACTOR *first = (FACTOR *)p.sums + row * p.sums_stride;
+        F(store)(first, F(where)(first_lanes(p.skew), before[row], F(load)(first, LANES)), LANES);
+    }
 }
 
 #undef P
