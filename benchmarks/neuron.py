@@ -30,12 +30,22 @@ import accel_backend
 from accel_backend.nki import sdk, simulated
 from accel_backend.nki.inspection import Inspection, TensorSpec, inspect
 from benchmarks import neuron_recordings
+from benchmarks.serving import SERVING
 from benchmarks.timing import interleaved
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS as CORE_WORKLOADS
+from lowering.targets.nki.chips import CORES
 
+WORKLOADS = CORE_WORKLOADS | SERVING
 OPTIONS = {"target": "nki", "strict": True}
 NEAR_TIES = 0.002  # the share of results that a last-bit difference in a score may reorder
 TOLERANCE = 1e-3  # the chip's activations are approximations
+# Rows, their length and k.
+TOPK_SIZES = [
+    (rows, width, k)
+    for rows, width in ((1, 151936), (16, 65536), (32, 128256), (256, 32000), (4096, 1024))
+    for k in (8, 50, 256, 1024, 2048)
+    if k < width
+]
 
 
 def inspections(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") -> list[Inspection]:
@@ -113,26 +123,45 @@ def compare(args: argparse.Namespace) -> bool:
         sys.modules[package].__path__ = [str(root.joinpath(*package.split(".")))]
     tutorial = args.sdk / "nki/examples/matrix_multiplication/matrix_multiplication_nki_kernels.py"
 
-    def show(label: str, ours: float, theirs: Inspection) -> None:
-        figures = (ours * 1e6, theirs.estimated_seconds * 1e6, ours / theirs.estimated_seconds)
-        print(_row(label, *map(format, figures, (".1f", ".1f", ".2f"))), flush=True)
+    def show(label: str, ours: float, theirs: Inspection | None) -> None:
+        cells = ["refuses"]
+        if theirs:
+            cells = [
+                f"{theirs.estimated_seconds * 1e6:.0f}",
+                f"{ours / theirs.estimated_seconds:.2f}",
+            ]
+        print(_row(label, f"{ours * 1e6:.0f}", *cells, width=32), flush=True)
 
-    print("The cost model's estimates for one core of trn2.")
-    print(_row("", "accel us", "AWS us", "ratio"))
-    with simulated("trn2"), mock.patch.dict(os.environ, NEURON_LOGICAL_NC_CONFIG="1"):
+    print("The cost model's estimates for trn2: the product on one core, and topk on both.")
+    print(_row("", "accel us", "AWS us", "ratio", width=32))
+    with simulated("trn2"):
+        with mock.patch.dict(os.environ, NEURON_LOGICAL_NC_CONFIG="1"):
+            operands = [torch.ones(1024, n, dtype=torch.float16) for n in (4096, 2048)]
+            ours = estimated_seconds(lambda a, b: a.T @ b, *operands)
         matmul = runpy.run_path(str(tutorial))["nki_matmul_fully_optimized_"]
-        operands = [torch.ones(1024, n, dtype=torch.float16) for n in (4096, 2048)]
         specs = (TensorSpec(tuple(x.shape), "float16") for x in operands)
-        show("matmul", estimated_seconds(lambda a, b: a.T @ b, *operands), inspect(matmul, *specs))
-        topk = importlib.import_module("nkilib.core.topk.rotational_topk_utils")
-        for width in (128, 256, 512, 1024, 2048, 4096, 16384):
-            for k in (8, 16, 32, 128):
-                shape = (args.rows, width)
-                ours = estimated_seconds(lambda x, k=k: x.topk(k), torch.zeros(shape))
-                config = topk.create_topk_config(shape, "float32", k, True, 1)
-                theirs = inspect(topk.naive_scanning_topk, TensorSpec(shape, "float32"), config)
-                show(f"top {k} of {width}", ours, theirs)
+        show("matmul", ours, inspect(matmul, *specs))
+        for rows, width, k in TOPK_SIZES:
+            torch._dynamo.reset()
+            ours = estimated_seconds(lambda x, k=k: x.topk(k), torch.zeros(rows, width))
+            show(f"top {k} of {rows} x {width}", ours, _rotational_topk(rows, width, k))
     return True
+
+
+def _rotational_topk(rows: int, width: int, k: int) -> Inspection | None:
+    """As the library's own `topk` configures and launches it, with sorted results."""
+    library = importlib.import_module("nkilib.core.topk.rotational_topk")
+    shape = (rows, width)
+    plain = library.create_topk_config(shape, "float32", k, True, min(rows, CORES))
+    try:
+        config = library.create_rotational_topk_config(shape, plain)
+    except AssertionError:  # a part and its candidates would be too long to search
+        return None
+    try:
+        config = library.prepare_rotational_constants(config)
+        return inspect(library.rotational_topk[config.n_prgs], TensorSpec(shape, "float32"), config)
+    finally:
+        library.cleanup_rotational_constants()
 
 
 def run(args: argparse.Namespace) -> bool:
@@ -228,7 +257,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     calibrating.add_argument("--fit", action="store_true", help="fit the constants again")
     comparing.add_argument("sdk", type=Path)
     comparing.add_argument("library", type=Path)
-    comparing.add_argument("--rows", type=int, default=4096)
     args = parser.parse_args(arguments)
     if unknown := set(getattr(args, "names", ())) - WORKLOADS.keys():
         parser.error(f"unknown workloads {sorted(unknown)}; there are {', '.join(WORKLOADS)}")

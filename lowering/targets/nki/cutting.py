@@ -54,7 +54,11 @@ def cut_at(kernel: Kernel, number: int) -> tuple[Kernel | None, Kernel, Kernel |
     alone = replace(stage, value=_cast(keys, stage.dtype))
     if isinstance(alone, Cutoff):
         weight = alone.weight and loaded(alone.weight)
-        alone = replace(alone, weight=weight, budget=loaded(alone.budget, ()))
+        # A kernel can spread a row over the partitions only if all its stores run along it.
+        along = stage.over if written and not isinstance(alone.budget, Load) else ()
+        budget = loaded(alone.budget, along)
+        budget = replace(budget, index=Index({axis: budget.index.stride(axis) for axis in rows}))
+        alone = replace(alone, weight=weight, budget=budget)
 
     layout = (*rows, *filter(None, [stage.rank]))
     stores, left = [], list(kernel.stores)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from lowering.ir import Const, Piece
+from lowering.ir import MAX, SUM, Const, Piece, Reducer
 from lowering.loops import Compute, Count, Pick, Span, Spread, Var, Visitor
 from lowering.passes.broadcast import unbroadcast
 from lowering.targets.nki import transfers
 from lowering.targets.nki.code import Code, Shape, Tile
-from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite
+from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite, Select
 from lowering.targets.nki.instructions import Instruction, Limb
 from lowering.targets.nki.text import call, literal, nki_type, written
 
@@ -18,10 +18,10 @@ VALID = "valid"  # the kernel's column that stays 1 while every index is in rang
 
 class ElementwisePrinter(Visitor):
     def __init__(self, code: Code, summed: set[Var]) -> None:
-        """The activations among `summed` also sum their rows, into `row_sums`."""
+        """The activations among `summed` also sum their rows, into `reduced`."""
         self.code = code
         self.tiles: dict[Var, Tile] = {}
-        self.row_sums: dict[Var, Tile] = {}
+        self.reduced: dict[tuple[Var, Reducer], Tile] = {}  # by the instruction that made them
         self._summed = summed
 
     def span(self, span: Span) -> None:
@@ -57,6 +57,8 @@ class ElementwisePrinter(Visitor):
                 return self._arithmetic(value, shape, *operands)
             case Activation():
                 return self._activation(value, shape, result, *operands)
+            case Select():
+                return self._select(value, shape, result, *operands)
             case Overwrite():
                 return self._overwrite(value, shape, *operands)
         source = self.tiles[operands[0]]
@@ -113,7 +115,7 @@ class ElementwisePrinter(Visitor):
         code = self.code
         options = {value.option: self._scalar(operands[1])} if value.option else {}
         if value.may_sum and result in self._summed:
-            total = self.row_sums[result] = code.allocate("row_sum", torch.float32, {})
+            total = self.reduced[result, SUM] = code.allocate("row_sum", torch.float32, {})
             command = "nisa.reduce_cmd.reset_reduce"
             options |= {"reduce_op": "nl.add", "reduce_res": total.name, "reduce_cmd": command}
         data = code.view(self.tiles[operands[0]], shape)
@@ -132,6 +134,16 @@ class ElementwisePrinter(Visitor):
             operands = tile.name, code.view(code.converted(self.tiles[over], value.dtype), shape)
         options = {"reverse_pred": "True"} if value.is_reversed else {}
         code.issue("tensor_copy_predicated", *operands, code.view(predicate, shape), **options)
+        return tile
+
+    def _select(self, value: Select, shape: Shape, result: Var, *operands: Var) -> Tile:
+        code, (test, over, under) = self.code, operands
+        tile = code.allocate("chosen", value.dtype, shape)
+        best = self.reduced[result, MAX] = code.allocate("row_max", torch.float32, {})
+        views = (code.view(self.tiles[each], shape) for each in (test, under))
+        options = {"reduce_res": best.name, "reduce_cmd": "nisa.reduce_cmd.reset_reduce"}
+        options |= {} if value.is_reversed else {"reverse_pred": "True"}
+        code.issue("select_reduce", tile.name, *views, self._scalar(over), **options)
         return tile
 
     def _writable(self, value: Overwrite, shape: Shape, under: Var) -> Tile:

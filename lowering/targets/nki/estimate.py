@@ -35,7 +35,7 @@ from lowering.schedule import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import CORES, PARTITIONS, TRN2, Engine
 from lowering.targets.nki.factors import in_own_layout
-from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite
+from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite, Select
 from lowering.targets.nki.instructions import Instruction, is_alias
 from lowering.targets.nki.layout import TileLayout, covered
 from lowering.targets.nki.regular import scattered_axes
@@ -111,6 +111,7 @@ class Estimate:
                 kept = layout.width(value.axes)
                 is_fused = isinstance(source, Activation) and source.may_sum
                 is_fused &= reducer is SUM and kept == 1  # the activation sums as it goes
+                is_fused |= isinstance(source, Select)
                 self._bytes[None] += 8 * kept
                 self._work(Engine.vector, n * (not is_fused) + costs.MIN_CYCLES, 2)
             case Carry(_, updated):
@@ -123,6 +124,8 @@ class Estimate:
                 self._work(Engine.gpsimd, costs.gather_cycles(n))
             case Activation():
                 self._work(Engine.scalar, n)
+            case Select():
+                self._work(Engine.vector, n)
             case Overwrite():
                 if not value.is_spent:
                     self._work(Engine.scalar, n)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import SUM, Axes, Broadcast, Const, Dot, Kernel, Reduce, Store, Value
+from lowering.ir import MAX, SUM, Axes, Broadcast, Const, Dot, Kernel, Reduce, Store, Value
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import unbroadcast
 from lowering.targets.nki.factors import Factor, in_own_layout, taken_on_chip
@@ -60,6 +60,13 @@ class Overwrite(Instruction):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Select(Instruction):
+    """An `Overwrite` with a constant, in an instruction that also finds the rows' maxima."""
+
+    is_reversed: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class RoundedDot(Dot):
     type: torch.dtype = torch.float32
 
@@ -96,9 +103,10 @@ class _Fuser:
                 return replace(new, value=packed.map_parts(lambda limb: Broadcast(limb, along)))
             case Instruction("copy", (source,)), Instruction() if self._uses[source] == 1:
                 return self._rounded(source, new.type) or new
-            case Reduce(_, source, reducer), Reduce() if reducer is SUM:
+            case Reduce(_, source, reducer), Reduce() if reducer in (SUM, MAX):
                 if not self._layout.free(old.axes) and self._layout.free(old.over):
-                    return replace(new, value=self._summand(source) or new.value)
+                    reducing = self._summand if reducer is SUM else self._selected
+                    return replace(new, value=reducing(source) or new.value)
             case Instruction("where"), Instruction():
                 return self._overwrite(old, new)
             case Instruction(op), Instruction() if op in ACTIVATIONS:
@@ -164,6 +172,16 @@ class _Fuser:
             return Activation("square", fused.args[:1], fused.type)
         is_scaling = fused.steps[0].is_scalar
         return Activation("copy", fused.args, fused.type, "scale") if is_scaling else None
+
+    def _selected(self, value: Value) -> Select | None:
+        fused = self.rewrite(value)
+        if self._uses[value] != 1 or not isinstance(fused, Overwrite):
+            return None
+        test, over, under = fused.args
+        fits = test.dtype in (torch.uint8, torch.uint16) and under.dtype.is_floating_point
+        if not fits or not _is_constant(over) or _is_constant(under):
+            return None
+        return Select(fused.op, fused.args, fused.type, fused.is_reversed)
 
     def _overwrite(self, old: Instruction, new: Instruction) -> Overwrite:
         """Writing over the other branch is cheaper for a constant."""

@@ -40,8 +40,7 @@ class Reduction(StagePrinter):
 
     def update(self, *operands: Var) -> None:
         code, op, (operand,) = self.code, _REDUCERS[self.reducer.name], operands
-        is_row_sum = self.reducer is SUM and not self.kept
-        found = self.printer.row_sums.get(operand) if is_row_sum else None
+        found = None if self.kept else self.printer.reduced.get((operand, self.reducer))
         if not found:
             stem = "partial" if self.state.is_carried else self.stem
             source = self.printer.tiles[operand]
