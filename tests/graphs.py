@@ -350,7 +350,7 @@ def join(w, x, t):
         (
             f"torch.cat([{x}, {x}.flip({dim})], {dim})",
             f"torch.cat([{x}.narrow({dim}, 0, 1), {x}], {dim})",
-            f"torch.cat([{x}, *{x}.split({w.pick((1, 3, 50))}, {dim})[:6]], {dim})",
+            f"torch.cat([{x}, *{x}.chunk({w.pick((2, 6))}, {dim})], {dim})",
             f"torch.stack([{x}, -{x}], {dim})",
             f"F.pad({x}, ({w.pick((1, 0, -1))}, {w.pick((0, 2))}))",
             f"{x}.slice_scatter({x}.narrow({dim}, 0, {x}.shape[{dim}] - 1), {dim}, 1)",
