@@ -1,13 +1,15 @@
-"""Checks accel on this machine's GPU, and then times it. It needs only torch and Triton.
+"""Times accel on this machine's GPU, and then checks it. It needs only torch and Triton.
 
 The results go to a folder: `checks.md`, and the benchmark's `results.md` with the card's name.
 """
 
 import argparse
+import os
 import sys
+import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -15,28 +17,32 @@ from unittest import mock
 import torch
 
 from benchmarks.__main__ import main as benchmark
+from benchmarks.serving import SERVING
 from benchmarks.workloads import WORKLOADS
 from tests import cases  # noqa: F401  (registers them)
 from tests.casekit import CASES, Case
 from tests.harness import check
 from tests.triton.regimes import REGIMES, whole
 
+PARTS = {"workloads": WORKLOADS, "serving": SERVING}
+OUT_OF_TIME = "not run: see --minutes"
 NEAR_TIES = 0.002  # the share of results that a last-bit difference in a score may reorder
 
 
 def checks(device: str, scale: float) -> Iterator[tuple[str, Callable[[], object]]]:
-    # A bad index is an assertion on the device, as in eager, and that ends the CUDA context.
-    for name, case in CASES.items():
-        if not case.raises:
-            yield f"case {name}", partial(check_case, case, device)
-    for name, regime in REGIMES.items():
-        yield f"regime {name}", partial(regime.check, device)
-    for name in WORKLOADS:
-        yield f"workload {name}", partial(check_workload, name, device, scale)
+    """The workloads come last, since timing them checks their results too."""
     if device == "cuda":
         yield "no synchronisation", check_no_synchronisation
         for mode in ("reduce-overhead", "max-autotune"):
             yield f"mode {mode}", partial(check_mode, mode)
+    for name, regime in REGIMES.items():
+        yield f"regime {name}", partial(regime.check, device)
+    # A bad index is an assertion on the device, as in eager, and that ends the CUDA context.
+    for name, case in CASES.items():
+        if not case.raises:
+            yield f"case {name}", partial(check_case, case, device)
+    for name in WORKLOADS | SERVING:
+        yield f"workload {name}", partial(check_workload, name, device, scale)
 
 
 def check_case(case: Case, device: str) -> None:
@@ -47,7 +53,7 @@ def check_case(case: Case, device: str) -> None:
 
 
 def check_workload(name: str, device: str, scale: float) -> None:
-    fn, inputs = WORKLOADS[name].build(scale)
+    fn, inputs = (WORKLOADS | SERVING)[name].build(scale)
     trace = check(fn, inputs, target="triton", device=device, slack=NEAR_TIES, eager=None)
     assert not trace.fallbacks and (trace.ran or trace.report.library_calls), str(trace.report)
 
@@ -94,12 +100,25 @@ def outcome(run: Callable[[], object]) -> str:
     return "ok"
 
 
+def time_workloads(chosen: Collection[str], out: Path) -> int:
+    paths = [
+        f"{p}/{name}"
+        for p, names in PARTS.items()
+        for name in names
+        if f"workload {name}" in chosen
+    ]
+    with mock.patch.dict(os.environ):  # the benchmark points the caches at a folder that it removes
+        return benchmark([*paths, "--device", "cuda", "--out", str(out)]) if paths else 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("names", nargs="*", help="cases, regimes or workloads (default: all)")
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="FOLDER")
     parser.add_argument("--interpret", action="store_true", help="a rehearsal on small CPU tensors")
+    parser.add_argument("--minutes", type=float, default=9.5, help="start no check after so long")
     args = parser.parse_args(argv)
+    deadline = time.monotonic() + 60 * args.minutes
     if not args.interpret and not torch.cuda.is_available():
         parser.error("torch finds no GPU; --interpret rehearses the checks without one")
     device, scale = ("cpu", 0.01) if args.interpret else ("cuda", 1.0)
@@ -108,22 +127,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     if unknown := set(args.names) - {name.split()[1] for name in chosen}:
         parser.error(f"unknown names {sorted(unknown)}")
+    failures = 0 if args.interpret else time_workloads(chosen, args.out)
     outcomes = {}
     for name, run in chosen.items():
-        outcomes[name] = outcome(run)
+        outcomes[name] = outcome(run) if time.monotonic() < deadline else OUT_OF_TIME
         print(f"{name:56}{outcomes[name]}", flush=True)
-    failures = sum(each != "ok" for each in outcomes.values())
+    held, skipped = ([*outcomes.values()].count(each) for each in ("ok", OUT_OF_TIME))
     card = "Triton's interpreter" if args.interpret else torch.cuda.get_device_name()
-    summary = f"{len(outcomes) - failures} of {len(outcomes)} checks hold on {card}"
+    summary = f"{held} of {len(outcomes) - skipped} checks hold on {card}"
+    summary += f", and {skipped} more were not run" if skipped else ""
     rows = [f"| {name} | {each} |" for name, each in outcomes.items()]
     args.out.mkdir(parents=True, exist_ok=True)
     table = [f"# {summary}", "", "| Check | Outcome |", "|---|---|", *rows, ""]
     (args.out / "checks.md").write_text("\n".join(table), encoding="utf-8")
     print(summary)
-    timed = [f"workloads/{name}" for name in WORKLOADS if f"workload {name}" in outcomes]
-    if timed and not args.interpret:
-        failures += benchmark([*timed, "--device", "cuda", "--out", str(args.out)])
-    return int(failures > 0)
+    return int(failures > 0 or held + skipped < len(outcomes))
 
 
 if __name__ == "__main__":

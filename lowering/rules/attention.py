@@ -13,6 +13,8 @@ from lowering.rules.sparsity import listed, times_listed
 from lowering.rules.views import transpose
 from lowering.sizes import Size, exact_quotient
 
+FEW_QUERIES = 16
+
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def scaled_dot_product_attention(
@@ -38,6 +40,28 @@ def scaled_dot_product_attention(
         is_ahead = b.places(query.shape[2], trailing_dims=1) < b.places(key.shape[2])
         scores = b.where(is_ahead, -math.inf, scores)
     return attend(b, scores, value, nothing=0.0)
+
+
+@rule(aten._scaled_dot_product_efficient_attention.default)
+def decoding_step_on_a_gpu(
+    b: Builder,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_bias: Operand | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Operand, None, None, None]:
+    """This kernel of torch's gives a head one program, and reads the keys that its mask hides."""
+    if compute_log_sumexp or dropout_p or not b.sizes.at_most(query.shape[2], FEW_QUERIES):
+        raise Refusal("the vendor's attention serves all but a decoding step")
+    result, _ = scaled_dot_product_attention(
+        b, query, key, value, is_causal=is_causal, attn_mask=attn_bias, scale=scale
+    )
+    return result, None, None, None
 
 
 def scaled_scores(b: Builder, query: Operand, key: Operand, scale: float | None) -> Operand:

@@ -4,6 +4,7 @@ import warnings
 from functools import cache, partial
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.standin_gpu import device as standin
@@ -25,8 +26,19 @@ def _softmax_backward(operator, gradient, result, dim, dtype):
     return operator(gradient, result, dim, gradient.dtype).to(dtype)
 
 
-# Only their CUDA kernels convert between types.
+def _efficient_attention(operator, q, k, v, bias, has_lse, dropout=0.0, causal=False, scale=None):
+    """For inference: the results after the first are left as zeros."""
+    if has_lse or dropout:
+        raise NotImplementedError("the stand-in's attention has no logsumexp and no dropout")
+    layouts = operator(*(x.to("meta") for x in (q, k, v)), None, False)
+    result, *unused = (torch.zeros_like(x, device="cpu") for x in layouts)
+    result.copy_(F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale))
+    return result, *unused
+
+
+# Only their CUDA kernels convert between types, or exist at all.
 ADAPTERS = {
+    "aten::_scaled_dot_product_efficient_attention": _efficient_attention,
     "aten::_softmax": _softmax,
     "aten::_log_softmax": _softmax,
     "aten::_softmax_backward_data": _softmax_backward,

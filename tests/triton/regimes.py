@@ -165,14 +165,30 @@ def windowed(q, k, v):
     return (q @ k.mT / 4).masked_fill((behind < 0) | (behind >= 40), -INF).softmax(-1) @ v
 
 
-def within_lengths(q, k, v, lengths):
-    is_filled = torch.arange(k.shape[-2], device=k.device) < lengths[:, None, None]
-    return torch.where(is_filled, q @ k.mT / 4, -INF).softmax(-1) @ v
-
-
 def heads(queries, keys, dtype=torch.float32):
     shapes = (2, queries, 24), (2, keys, 24), (2, keys, 20)
     return [whole(*shape, bound=2, dtype=dtype) for shape in shapes]
+
+
+def decoding_step(q, k, lengths):
+    is_filled = torch.arange(k.shape[-2], device=k.device) < lengths[:, None, None, None]
+    return F.scaled_dot_product_attention(q[:, None], k[:, None], k.flip(-1)[:, None], is_filled)
+
+
+def hamming(queries, codes):
+    x = queries[:, None] ^ codes
+    x = x - ((x >> 1) & 0x55)
+    x = (x & 0x33) + ((x >> 2) & 0x33)
+    return ((x + (x >> 4)) & 0x0F).sum(-1).topk(5, largest=False)
+
+
+def nibbles(x, packed, steps):
+    weights = torch.stack((packed & 15, packed >> 4), -1).view(*steps.shape, 32)
+    return F.linear(x, ((weights.to(x.dtype) - 8) * steps[..., None]).flatten(1))
+
+
+def codes(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8)
 
 
 def scans(x):
@@ -195,10 +211,16 @@ REGIMES = {
     ),
     "decoding": Regime(
         "split, resident",
-        within_lengths,
-        lambda: (*heads(4, 8200), torch.tensor([700, 70])),
+        decoding_step,
+        lambda: (*heads(4, 2056)[:2], torch.tensor([700, 0])),
         exact=False,
         quick=False,
+    ),
+    "bits": Regime(
+        "streamed insertion", hamming, lambda: (codes(5, 11), codes(300, 11)), quick=False
+    ),
+    "nibbles": Regime(
+        "resident", nibbles, lambda: (whole(1, 1280), codes(9, 640), whole(9, 40)), quick=False
     ),
     "scans": Regime("streamed", scans, lambda: (whole(2, 9001),)),
     "scans_of_columns": Regime("streamed", scans, lambda: (whole(1, 150, 70),), quick=False),

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from accel_backend.runtime.triton.inspection import SHARED_BYTES
-from benchmarks.workloads import WORKLOADS
+from benchmarks import serving, workloads
 from tests.harness import explain
 
+WORKLOADS = workloads.WORKLOADS | serving.SERVING
 QUICK = {("moe_router", arch) for arch in SHARED_BYTES} | {("topk_rows", "gfx942")}
 
 

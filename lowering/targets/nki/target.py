@@ -4,13 +4,13 @@ from typing import Any
 
 from lowering.ir import Kernel, Value
 from lowering.loops import build_loops
+from lowering.passes.bit_products import with_bit_products
 from lowering.printing.library import definitions
 from lowering.schedule import Schedule
 from lowering.sizes import Sizes
 from lowering.targets.base import Program, Target, provenance
 from lowering.targets.nki import library
 from lowering.targets.nki.boundary import parameters
-from lowering.targets.nki.codes import with_bit_products
 from lowering.targets.nki.elementwise import VALID
 from lowering.targets.nki.instruction_selection import check_value
 from lowering.targets.nki.instructions import Instruction
@@ -36,7 +36,7 @@ class NkiTarget(Target):
         check_value(value)
 
     def adapt(self, kernel: Kernel, sizes: Sizes) -> Kernel:
-        return with_bit_products(kernel)
+        return with_bit_products(kernel, sizes)
 
     def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
         return list(plan(kernel, sizes))

@@ -2,6 +2,7 @@
 
 from lowering.ir import Kernel, Load, Map, Value, volume
 from lowering.loops import build_loops
+from lowering.passes.bit_products import with_bit_products
 from lowering.refusal import Refusal
 from lowering.schedule import Schedule
 from lowering.sizes import Sizes
@@ -30,6 +31,9 @@ class TritonTarget(Target):
     def check(self, value: Value) -> None:
         if isinstance(value, Map) and value.op not in SPELLINGS:
             raise Refusal(f"Triton has no {value.op}")
+
+    def adapt(self, kernel: Kernel, sizes: Sizes) -> Kernel:
+        return with_bit_products(kernel, sizes)
 
     def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
         return [*schedule_kernel(kernel, sizes, self.gpu, self.autotune)]

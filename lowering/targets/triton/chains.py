@@ -40,7 +40,7 @@ def tile_chain(blocks: Blocks, gpu: Gpu, scale: float, may_shrink: bool) -> int:
             _widen(blocks, dot.over, blocks.padded_volume(dot.over))
         else:
             tile_depth(dot, blocks, gpu)
-    return 8 if blocks.volume(queries) * width > 4 * WARP * (32 if is_fast else 16) else 4
+    return 8 if blocks.volume(queries) * width > 4 * WARP * 32 else 4
 
 
 def _queries(weighing: list[Dot], scoring: list[Dot], blocks: Blocks) -> Axes:

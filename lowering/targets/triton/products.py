@@ -7,6 +7,7 @@ import torch
 from lowering.ir import (
     Axes,
     Axis,
+    Carry,
     Dot,
     Index,
     Kernel,
@@ -92,7 +93,8 @@ def pipeline_stages(dot: Dot, blocks: Blocks, gpu: Gpu) -> int:
 def _is_plain(dot: Dot, blocks: Blocks) -> bool:
     """Whether little but the accumulator needs registers."""
     others = [stage for stage in blocks.kernel.stages if stage is not dot]
-    return all(isinstance(s, Reduce) for s in others) and blocks.placement.passes_over(dot) == 1
+    are_light = all(isinstance(stage, Reduce | Carry) for stage in others)
+    return are_light and blocks.placement.passes_over(dot) == 1
 
 
 def matrix_unit(dot: Dot, blocks: Blocks) -> MatrixUnit:

@@ -1,6 +1,6 @@
 """Blocks for kernels without a product."""
 
-from lowering.ir import Axes, Load, Store, without
+from lowering.ir import Axes, Load, Reduce, Store, without
 from lowering.sizes import power_of_two
 from lowering.targets.triton.blocks import Blocks
 from lowering.targets.triton.methods import (
@@ -73,8 +73,34 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, role: Role) -> int:
         return _warps(blocks, per_thread=32 if blocks.largest() <= 1024 else 16, most=16)
     tile = 4096 if blocks.programs > gpu.processors else 8192  # a lone program needs more warps
     blocks.grow(columns, blocks.row_length if blocks.row_length <= longest else int(tile * scale))
+    if passes == 1 and (sharing := _sharing_an_operand(blocks, rows, columns)):
+        blocks.grow(sharing, min(int(16384 * scale), _even_share(blocks, gpu)), most=16)
+        return _warps(blocks, per_thread=64 if blocks.largest() > 4096 else 16, most=8)
     blocks.grow(rows, int(1024 * scale))
     return _warps(blocks, per_thread=16 if blocks.largest() > 1024 else 8, most=16)
+
+
+def within_threads(blocks: Blocks) -> Axes:
+    """Short columns beside a long one. They go first, as threads share out the last dimension."""
+    if not all(isinstance(stage, Reduce) for stage in blocks.kernel.stages):
+        return ()
+    short = tuple(axis for axis in blocks.columns if blocks[axis] < WARP)
+    return short if without(blocks.columns, short) else ()
+
+
+def _sharing_an_operand(blocks: Blocks, rows: Axes, columns: Axes) -> Axes:
+    """The rows that all read a kernel's widest operand, as in a product with a vector."""
+    loads = [x for x in blocks.kernel.values if isinstance(x, Load) and set(columns) & set(x.axes)]
+    widest = max((load.dtype.itemsize for load in loads), default=0)
+    wide = [
+        load for load in loads if load.dtype.itemsize == widest and set(columns) <= set(load.axes)
+    ]
+    return tuple(axis for axis in rows if any(axis not in load.axes for load in wide))
+
+
+def _even_share(blocks: Blocks, gpu: Gpu) -> int:
+    """The largest block that leaves each processor several programs."""
+    return power_of_two(blocks.largest() * blocks.programs // (8 * gpu.processors))
 
 
 def _tile_one_row(blocks: Blocks, columns: Axes, scale: float) -> int:

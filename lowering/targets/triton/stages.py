@@ -73,9 +73,11 @@ class Reduction(StagePrinter):
         return is_sum and len(self.dims.shape) == 3 and min(self.dims.shape) >= 16
 
     def _reduced(self, text: str) -> str:
-        for dim, axis in reversed(list(enumerate(self.dims.axes))):
-            if axis in self.stage.over:
-                text = macros("reduce").along(self.stage, text, dim)
+        """The last dimension is the one that threads share, so it waits until little is left."""
+        left = list(self.dims.axes)
+        for axis in self.dims.among(self.stage.over).axes:
+            text = macros("reduce").along(self.stage, text, left.index(axis))
+            left.remove(axis)
         return text
 
 

@@ -60,8 +60,14 @@ def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role
     return [(each, Role.ANY) for each in (split(kernel, *cut, sizes) if cut else [kernel])]
 
 
+def _without_folds(kernel: Kernel, sizes: Sizes) -> Kernel:
+    """A fold of a product goes online unless one tile holds its row."""
+    limits = replace(LIMITS, on_chip=products.LONGEST_RESIDENT_SIDE)
+    return with_folds_lowered(kernel, limits, sizes)
+
+
 def _prepared(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> Kernel:
-    kernel = with_folds_lowered(kernel, LIMITS, sizes)
+    kernel = _without_folds(kernel, sizes)
     for number in range(len(kernel.dots)):
         kernel = products.in_runs(kernel, kernel.dots[number], gpu)
     return kernel
@@ -71,7 +77,7 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     """The axis to cut and the number of parts, if there are too few programs for the GPU."""
     if not (passes := [*kernel.stages, *kernel.scans]):
         return None
-    blocks = Blocks(with_folds_lowered(kernel, LIMITS, sizes), sizes)
+    blocks = Blocks(_without_folds(kernel, sizes), sizes)
     _tile(blocks, gpu, may_shrink=False)
     reduced = {axis for stage in passes for axis in stage.over}
     axes = [axis for axis in kernel.axes if axis in reduced and can_split(kernel, axis)]
@@ -142,7 +148,8 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, role: Role, scale: float) 
     if role is not Role.CANDIDATES and _is_starved(blocks, gpu):
         raise Refusal("too few programs would be left to fill the GPU")
     units = {dot: products.matrix_unit(dot, blocks) for dot in kernel.dots}
-    order = (*(axis for unit in units.values() for axis in products.lane_order(unit)), *kernel.axes)
+    first = [axis for unit in units.values() for axis in products.lane_order(unit)]
+    order = (*(first or reductions.within_threads(blocks)), *kernel.axes)
     stages = (products.pipeline_stages(dot, blocks, gpu) for dot in kernel.dots)
     return TritonSchedule(
         kernel,

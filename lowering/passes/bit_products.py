@@ -1,7 +1,7 @@
 """Distances between strings of bits, as products of the bits themselves.
 
-Counting takes the vector engine a dozen passes for each pair of rows. Unpacking takes a few for
-each row, and leaves the pairs to the tensor engine.
+Counting takes several instructions for each pair of rows. Unpacking takes a few for each row, and
+leaves the pairs to a matrix unit.
 """
 
 from dataclasses import replace
@@ -26,15 +26,16 @@ from lowering.ir import (
     without,
 )
 from lowering.ir.rewrite import Rewriter
+from lowering.sizes import Sizes
 
 FEWEST_ROWS = 4  # on each side, which then share what is unpacked of the other
 _WORD = 32
 
 
-def with_bit_products(kernel: Kernel) -> Kernel:
+def with_bit_products(kernel: Kernel, sizes: Sizes) -> Kernel:
     def change(_: Value, value: Value) -> Value:
         if isinstance(value, Reduce) and value.reducer is SUM:
-            return _as_product(value) or value
+            return _as_product(value, sizes) or value
         return value
 
     if kernel.dots or not any(isinstance(x, Map) and x.op == "popcount" for x in kernel.values):
@@ -42,7 +43,7 @@ def with_bit_products(kernel: Kernel) -> Kernel:
     return replace(kernel, stores=tuple(map(Rewriter(change=change), kernel.stores)))
 
 
-def _as_product(total: Reduce) -> Value | None:
+def _as_product(total: Reduce, sizes: Sizes) -> Value | None:
     count = total.value
     while isinstance(count, Cast) and count.dtype != torch.bool:  # every other type holds it
         count = count.value
@@ -52,7 +53,8 @@ def _as_product(total: Reduce) -> Value | None:
     if not (isinstance(pair, Map) and pair.op in ("and", "or", "xor")):
         return None
     for own, other in (pair.args, pair.args[::-1]):
-        if volume(without(own.axes, other.axes)) < FEWEST_ROWS or without(total.over, own.axes):
+        rows = sizes.hint(volume(without(own.axes, other.axes)))
+        if rows < FEWEST_ROWS or without(total.over, own.axes):
             return None
     if width == 1 or (width > _WORD and width != 2 * _WORD):
         return None
@@ -68,7 +70,7 @@ def _as_product(total: Reduce) -> Value | None:
     # An `or` lacks the bits that both lack. With signs for bits, those that differ give -1.
     found: Value = product(*{"and": (1, 0), "or": (-1, 1), "xor": (-2, 1)}[pair.op])
     if pair.op != "and":
-        found = Map("sub", (Const(volume(over), torch.int32), found))
+        found = Map("sub", (Const(sizes.fix(volume(over)), torch.int32), found))
     found = _apply("shr", found, 1) if pair.op == "xor" else found
     return found if found.dtype == total.dtype else Cast(found, total.dtype)
 
