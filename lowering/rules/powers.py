@@ -12,6 +12,9 @@ from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
 from lowering.rules.scalars import held
 from lowering.rules.shifts import shift
+from lowering.sizes import product
+
+MOST_IN_FLOAT64 = 1024  # elements
 
 
 @rule(aten.pow.Tensor_Scalar)
@@ -34,7 +37,14 @@ def to_a_number(b: Builder, x: Operand, exponent: Any) -> Operand:
         return x.apply("sqrt" if exponent > 0 else "rsqrt")
     if exponent in (-1, -2):
         return 1 / (x if exponent == -1 else square)
-    return x.apply("pow", held(b, exponent, b.result.dtype).widened())
+    return _general(b, x, held(b, exponent, b.result.dtype).widened())
+
+
+def _general(b: Builder, x: Operand, exponent: Operand) -> Operand:
+    is_slow = x.dtype == torch.float64 and b.device.type == "cpu"
+    if is_slow and b.sizes.hint(product(b.result.shape)) > MOST_IN_FLOAT64:
+        raise Refusal("only eager has vectors for a general power in float64")
+    return x.apply("pow", exponent)
 
 
 def _by_squaring(b: Builder, x: Operand, exponent: int) -> Operand:
@@ -47,7 +57,7 @@ def _by_squaring(b: Builder, x: Operand, exponent: int) -> Operand:
 @rule(aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def to_a_tensor(b: Builder, x: Any, exponent: Operand) -> Operand:
     if b.result.dtype.is_floating_point:
-        return promoted(b, x).apply("pow", promoted(b, exponent))
+        return _general(b, promoted(b, x), promoted(b, exponent))
     if isinstance(x, int) and x == 2:
         return shift("shl", b, 1, exponent)
     raise Refusal("of the integers, only 2 is raised to a tensor")

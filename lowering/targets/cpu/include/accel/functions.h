@@ -49,7 +49,6 @@ BY_LANE(tanh, f64, __builtin_tanh)
 BY_LANE(erf, f64, __builtin_erf)
 BY_LANE(sin, f64, __builtin_sin)
 BY_LANE(cos, f64, __builtin_cos)
-BY_LANE(atan, f64, __builtin_atan)
 BY_PAIR(pow, f64, __builtin_pow)
 
 // Of a number that is not negative. Lane by lane, a constant divisor becomes a multiplication.
@@ -234,6 +233,25 @@ INLINE vf32 atan_f32(vf32 x) {
     return copysign_f32(where_f32(is_steep, 1.57079637f - angle, angle), x);
 }
 
+// The sum of x^k / (2k + 1), for k below `terms`, which is even. Pairs shorten the chain of steps.
+INLINE vf64 odd_reciprocals(vf64 x, int terms) {
+    vf64 sum = x * (1. / (2 * terms - 1)) + 1. / (2 * terms - 3);
+    UNROLLED for (int k = terms - 4; k >= 0; k -= 2)
+        sum = sum * (x * x) + (x * (1. / (2 * k + 3)) + 1. / (2 * k + 1));
+    return sum;
+}
+
+// From the nearest multiple of an eighth of a turn, where the series is short.
+INLINE vf64 atan_f64(vf64 x) {
+    vf64 a = abs_f64(x), one = splat_f64(1), eighth = splat_f64(0.7853981633974483);
+    vbool is_flat = compare_wide(a, <, splat_f64(0.41421356237309503));
+    vbool is_steep = compare_wide(a, >, splat_f64(2.414213562373095));
+    vf64 r = where_f64(is_flat, a, where_f64(is_steep, -one, a - 1))
+        / where_f64(is_flat, one, where_f64(is_steep, a, a + 1));
+    vf64 start = where_f64(is_flat, splat_f64(0), where_f64(is_steep, 2 * eighth, eighth));
+    return copysign_f64(start + r * odd_reciprocals(-r * r, 20), x);
+}
+
 // In double precision, since the exponent multiplies the logarithm's error. Exact powers stay so.
 INLINE vf32 pow_f32(vf32 x, vf32 y) {
     const f32 infinity = __builtin_inff();
@@ -243,9 +261,15 @@ INLINE vf32 pow_f32(vf32 x, vf32 y) {
     vf32 n = where_f32(size < infinity, convert(power - (subnormal & 23), vf32), size);
     n = where_f32(size == 0, splat_f32(-infinity), n);
     vf64 m = convert((vf32)(raw - (power << 23)), vf64), t = (m - 1) / (m + 1);
-    vf64 rest = t * polynomial(f64, t * t, 2. / 13, 2. / 11, 2. / 9, 2. / 7, 2. / 5, 2. / 3, 2);
-    vf64 logarithm = fma_f64(convert(n, vf64), splat_f64(0.6931471805599453), rest);
-    vf32 result = convert(exp_f64(logarithm * convert(y, vf64)), vf32);
+    vf64 twos = convert(n, vf64) + t * odd_reciprocals(t * t, 6) * 2.8853900817779268;
+    twos *= convert(y, vf64);
+    vf32 whole = round_f32(clamp_f32(convert(twos, vf32), -200, 200));
+    vf64 r = (twos - convert(whole, vf64)) * 0.6931471805599453, sum = splat_f64(1. / 40320);
+    double factor = 1. / 40320;
+    UNROLLED for (int k = 8; k > 0; k--) sum = sum * r + (factor *= k);
+    vi32 all = convert(whole, vi32), half = all >> 1;
+    vf32 result = where_f32(abs_f32(whole) == 200, splat_f32(1), convert(sum, vf32));
+    result = result * (vf32)((half + 127) << 23) * (vf32)((all - half + 127) << 23);
     result = where_f32((y == 0) | ((size == 1) & (y == y)) | (x == 1), splat_f32(1), result);
     vbool is_whole = trunc_f32(y) == y, is_odd = is_whole & (trunc_f32(y * 0.5f) != y * 0.5f);
     result = where_f32(is_odd, copysign_f32(result, x), result);
