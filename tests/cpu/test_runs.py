@@ -62,3 +62,20 @@ def test_views_across_a_write_in_place_do_not_cut_the_run():
 
     calls = [(torch.randn(4096, 8), torch.tensor([5, 9]), *inputs(2)) for _ in range(2)]
     assert len(check(step, *calls, target="cpu").runs) == 2
+
+
+@pytest.mark.parametrize("threads", [2, pytest.param(5, marks=pytest.mark.slow)])
+def test_a_team_stays_together_but_for_kernels_that_start_threads(threads):
+    def fn(x, weight, at):
+        for _ in range(2):
+            x = F.linear(F.linear(x, weight).relu(), weight)
+            x = x.new_zeros(2 * len(x), 24).index_add(0, at, x)[::2]
+        return x, F.linear(x, weight).flatten().sort().values
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        trace = check(fn, (*inputs(2000), torch.randint(4000, (2000,))), target="cpu")
+    finally:
+        torch.set_num_threads(before)
+    assert "NEEDS_THE_THREADS" in "".join(launch.source for launch in trace.runs[0].launches)

@@ -77,7 +77,7 @@ class CpuTarget(Target):
                 arrays=printer.arrays,
                 types=printer.types,
                 keys=printer.keys,
-                has_products=bool(kernel.dots),
+                starts_threads=bool(kernel.fills) or "sort.h" in dict(printer.headers),
                 body=printer.code.lines,
                 tasks=c_size(tasks),
                 work=c_size(sum(schedule.work.values())),

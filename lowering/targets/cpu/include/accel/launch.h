@@ -1,8 +1,8 @@
-// Threads and their scratch memory.
+// A launch's status and its scratch memory.
 #pragma once
 #include "vector.h"
 
-enum { DONE, OUT_OF_RANGE, OUT_OF_MEMORY };
+enum { DONE, OUT_OF_RANGE, OUT_OF_MEMORY, NEEDS_THE_THREADS = 4 };
 
 #define CACHE_LINE 64
 
@@ -52,13 +52,3 @@ INLINE int thread_number(void) { return omp_get_thread_num(); }
 #else
 INLINE int thread_number(void) { return 0; }
 #endif
-
-// Waking the threads costs about as much as a few thousand elements. It is all or one, because
-// OpenMP ends the threads that a smaller team leaves out, and torch would have to start them again.
-INLINE int threads_for(i64 elements, i64 tasks, int threads) {
-    return tasks > 1 && elements >= 1 << 13 ? threads : 1;
-}
-
-// Neighbouring tasks share a panel, so they go out in runs, which are still short enough to even
-// out tasks of different sizes.
-INLINE i64 chunk_for(i64 tasks, int threads) { return (tasks + 8 * threads - 1) / (8 * threads); }
