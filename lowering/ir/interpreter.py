@@ -185,7 +185,9 @@ class _Run(AxisTensors):
                 write_in_order(self.memory[buffer], offsets[chosen], new[chosen], combine)
                 return self.tensors[buffer]
             case Store(buffer, index, stored):
-                self.memory[buffer][self.index(index)] = self.whole(stored, value.axes)
+                parts = self.index(index), self.whole(stored, value.axes), self.inside(value.axes)
+                offsets, new, exists = torch.broadcast_tensors(*parts)
+                self.memory[buffer][offsets[exists]] = new[exists]
                 return self.tensors[buffer]
         raise TypeError(f"{type(value).__name__} is not a value of a kernel")
 

@@ -151,10 +151,12 @@ def _on_host(x):
     if not _is_cuda(x):
         return torch.device("cpu") if isinstance(x, torch.device) else x
     if x.numel() == 0:
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
     address, size = x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
-    return torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
+    return torch.empty(0, dtype=x.dtype, device="cpu").set_(
+        storage, x.storage_offset(), x.shape, x.stride()
+    )
 
 
 def _on_meta(x):

@@ -51,11 +51,12 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     is_fast = on_tensor_cores(dot, gpu)
     # With 8 x 8 results in a thread, float32 products wait less for shared memory.
     is_large = (is_fast or dot.left.dtype == torch.float32) and _is_plain(dot, blocks)
+    is_crowded = not is_fast and _carries_state(blocks)
     budget = int(scale * (128 * 128 if is_large else 64 * 64))
     if not is_fast and dot.dtype != torch.float32:
         budget //= 4
-    elif selections(blocks) and not is_fast:
-        budget //= 2  # operands, keys and tags are all in registers
+    elif is_crowded:
+        budget //= 2
     _tile_accumulator(dot, blocks, budget)
     if dot.groups and dot.choice:
         # A tile is computed once for each matrix that its rows choose, so it should have few.
@@ -78,7 +79,7 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
         raise Refusal("selecting so many from each tile would cost more than writing the scores")
     if blocks.volume(dot.axes) > max(budget, SMALLEST_SIDE * 2 * LONGEST_RESIDENT_SIDE):
         raise Refusal("the tile of the product would not fit in registers")
-    per_thread = 64 if is_large else 32 if is_fast else 16
+    per_thread = 64 if is_large and not is_crowded else 32 if is_large or is_fast else 16
     return min(8, max(4, blocks.largest() // (WARP * per_thread)))
 
 
@@ -88,6 +89,11 @@ def pipeline_stages(dot: Dot, blocks: Blocks, gpu: Gpu) -> int:
         return 2
     step_bytes = sum(blocks.volume(x.axes) * x.dtype.itemsize for x in dot.factors)
     return 4 if step_bytes <= LARGEST_STEP // 2 and _is_plain(dot, blocks) else 3
+
+
+def _carries_state(blocks: Blocks) -> bool:
+    """Whether keys and tags, or a fold's state, need registers beside the operands."""
+    return bool(selections(blocks)) or any(isinstance(s, Carry) for s in blocks.kernel.stages)
 
 
 def _is_plain(dot: Dot, blocks: Blocks) -> bool:

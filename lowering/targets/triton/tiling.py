@@ -8,9 +8,9 @@ from functools import partial
 from lowering.ir import Axis, Index, InRange, Kernel, TopK, scans_used, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
-from lowering.schedule.merging import sort_in_runs
 from lowering.schedule.screening import screen
 from lowering.schedule.sieve import sieve
+from lowering.schedule.sorting import sort_long_rows
 from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Size, Sizes
 from lowering.targets.triton import chains, methods, products, reductions
@@ -51,12 +51,17 @@ def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role
         if topk.rank and not sizes.at_most(topk.k, LARGEST_K):
             if not sizes.equal(topk.k, volume(topk.over)):
                 raise Refusal(f"k is at most {LARGEST_K}")
-            runs, merges = sort_in_runs(kernel, topk.rank, sizes)
-            return [(each, Role.ANY) for each in runs] + [(each, Role.MERGE) for each in merges]
+            first, merges = sort_long_rows(kernel, topk.rank, sizes)
+            launches = [launch for each in first for launch in _as_split(each, sizes, gpu)]
+            return launches + [(each, Role.MERGE) for each in merges]
     if sieved := screen(kernel, sizes, longer_than=LIMITS.longest_row) or sieve(kernel, sizes):
         summary, selection = sieved
         return [(summary, Role.ANY), (selection, Role.CANDIDATES)]
-    cut = _choose_split(kernel, sizes, gpu)
+    return _as_split(kernel, sizes, gpu)
+
+
+def _as_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role]]:
+    cut = None if kernel.is_partial else _choose_split(kernel, sizes, gpu)
     return [(each, Role.ANY) for each in (split(kernel, *cut, sizes) if cut else [kernel])]
 
 

@@ -1,0 +1,107 @@
+"""What the methods share: how a sort's elements are read, and how its results are written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowering.ir import (
+    Axes,
+    Axis,
+    Cast,
+    Const,
+    Index,
+    Iota,
+    Kernel,
+    Map,
+    Store,
+    TopK,
+    Value,
+    ordered,
+    stages_used,
+    walk,
+    without,
+)
+from lowering.ir.folds import cast
+from lowering.ir.rewrite import Rewriter
+from lowering.passes.broadcast import without_broadcasts
+from lowering.refusal import Refusal
+from lowering.schedule.candidates import after_topk, at_positions, unflattened
+from lowering.schedule.split import can_split, split, store_densely
+from lowering.sizes import Size, Sizes, ceil_div
+
+PART = 4096  # elements, of the pass that finds what the keys need of their whole row
+
+
+@dataclass(frozen=True)
+class LongSort:
+    kernel: Kernel
+    topk: TopK
+    keys: Value  # its operand, with no pass over the row left in it
+
+    @staticmethod
+    def of(kernel: Kernel, rank: Axis, sizes: Sizes) -> tuple[list[Kernel], LongSort]:
+        """The kernels for any such passes, as a softmax has, and the sort."""
+        kernel = without_broadcasts(kernel)
+        topk = next(s for s in kernel.stages if isinstance(s, TopK) and s.rank is rank)
+        if kernel.dots or not set(topk.value.axes) <= {*kernel.rows, *topk.over}:
+            raise Refusal("a long sort takes its rows one at a time")
+        is_followed = any(_over(value) for value in after_topk(kernel, topk) if value is not topk)
+        if is_followed or any(set(store.axes) != set(topk.axes) for store in kernel.stores):
+            raise Refusal("only elementwise work can follow a long sort in its kernel")
+        before, keys = [], topk.value
+        whole = replace(kernel, stores=(store_densely(keys, keys.axes),))
+        if stages_used([keys]) and can_split(whole, topk.over[0]):
+            *before, whole = split(whole, topk.over[0], ceil_div(sizes.hint(topk.k), PART), sizes)
+            keys = without_broadcasts(whole).stores[0].value
+        if any(_over(value) & set(topk.over) for value in walk([keys])):
+            raise Refusal("each part of a long sort would go through the whole row")
+        return before, LongSort(kernel, topk, keys)
+
+    @property
+    def rows(self) -> Axes:
+        return without(self.topk.value.axes, self.topk.over)
+
+    @property
+    def length(self) -> Size:
+        return self.topk.k
+
+    def key_at(self, position: Index) -> Value:
+        first, *others = over = self.topk.over
+        if not others:
+            return at_positions(self.keys, {first: position})
+        flat = next(iter(position.lookups), None) or Iota(position)
+        return at_positions(self.keys, unflattened(flat, over))
+
+    def launch(self, stores: list[Store], *shared: Axis) -> Kernel:
+        """A kernel whose programs share out the rows, and these axes."""
+        return Kernel(tuple(stores), ordered((*self.rows, *shared)), self.kernel.origins)
+
+    def results(self, key: Value, position: Value, rank: Value) -> list[Store]:
+        """The kernel's own stores, each made by the element that has that rank."""
+        assert self.topk.rank
+        found = dict.fromkeys(self.kernel.results_of(self.topk), cast(position, torch.int64))
+        known = Rewriter(change=(found | {self.topk: key}).get)
+        at = {self.topk.rank: Index.of(cast(rank, torch.int64))}
+        return [at_positions(known(store), at) for store in self.kernel.stores]
+
+
+def _over(value: Value) -> set[Axis]:
+    return set(getattr(value, "over", ()))
+
+
+def apply(op: str, *operands: Value | Size) -> Value:
+    """Numbers and sizes take the type of the last value among the operands."""
+    dtype = [each for each in operands if isinstance(each, Value)][-1].dtype
+
+    def lifted(operand: Value | Size) -> Value:
+        if isinstance(operand, int | float):
+            return Const(operand, dtype)
+        return operand if isinstance(operand, Value) else Cast(Iota(Index(constant=operand)), dtype)
+
+    return Map(op, tuple(map(lifted, operands)))
+
+
+def counter(axis: Axis) -> Value:
+    return Cast(Iota(Index.of(axis)), torch.int32)
