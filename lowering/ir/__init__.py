@@ -37,6 +37,6 @@ __all__ = [
     "MAX", "MIN", "OPS", "SUM", "Axes", "Axis", "Broadcast", "Buffer", "Carry", "Cast", "Component",
     "Const", "Cutoff", "Dot", "Fold", "Gather", "InRange", "Index", "Iota", "Kernel", "Load", "Map",
     "Origin", "Patch", "Piece", "Positions", "Previous", "Read", "Reduce", "Reducer", "Result",
-    "Scan", "Scatter", "Sparse", "Stage", "Store", "Tensor", "TopK", "Value", "ordered", "scans_used",
-    "stages_used", "volume", "walk", "without",
+    "Scan", "Scatter", "Sparse", "Stage", "Store", "Tensor", "TopK", "Value", "ordered",
+    "scans_used", "stages_used", "volume", "walk", "without",
 ]  # fmt: skip

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lowering.ir import SUM, Axis, Cast, Dot, Index, Kernel, Load, Map, Reduce, Value
+from lowering.ir import SUM, Axis, Cast, Dot, Index, Kernel, Load, Map, Reduce, Value, stages_used
 from lowering.ir.rewrite import Rewriter
 from lowering.sizes import Sizes
 
@@ -24,7 +24,23 @@ def settle_products(kernel: Kernel, sizes: Sizes, may_group: bool) -> Kernel:
 
     if not kernel.dots:
         return kernel
-    return replace(kernel, stores=tuple(map(Rewriter(change=change), kernel.stores)))
+    rewrite = Rewriter(_shared_depths(kernel), change)
+    return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
+
+
+def _shared_depths(kernel: Kernel) -> dict[Axis, Index]:
+    """Products side by side run through one depth, so that they share the loads of an operand."""
+    first, *others = kernel.dots
+    shape = first.axes, [axis.size for axis in first.over]
+    if any(stage not in kernel.dots for stage in kernel.stages) or stages_used(first.operands):
+        return {}
+    siblings = (dot for dot in others if (dot.axes, [axis.size for axis in dot.over]) == shape)
+    return {
+        own: Index.of(shared)
+        for dot in siblings
+        if not stages_used(dot.operands) and set(dot.over).isdisjoint(first.over)
+        for own, shared in zip(dot.over, first.over, strict=True)
+    }
 
 
 def as_sum(dot: Dot) -> Reduce:

@@ -21,6 +21,7 @@ from lowering.ir import (
     Const,
     Dot,
     Fold,
+    Index,
     Kernel,
     Map,
     Reduce,
@@ -38,14 +39,27 @@ from lowering.sizes import Sizes
 def weigh_in_one_pass(kernel: Kernel, sizes: Sizes) -> Kernel:
     """For where a product waits for a reduction over its depth, or is too wide to read twice."""
     for dot in kernel.dots:
-        if any(set(stage.over) == set(dot.over) for stage in stages_used(dot.operands)):
-            return _Weighing(kernel, dot.over).rewritten()
+        for stage in stages_used(dot.operands):
+            if set(stage.over) == set(dot.over):
+                return _Weighing(kernel, dot.over).rewritten()
+            if united := _with_depth_as(stage.over, dot, kernel):
+                return _Weighing(united, stage.over).rewritten()
     for dot in (each for each in kernel.dots if is_wide(each, kernel, sizes)):
         readers = [stage for stage in kernel.stages if dot in stages_used(stage.operands)]
         if len(readers) > 1:
             with suppress(Refusal):
                 return _Weighing(kernel, readers[0].over).rewritten()
     return kernel
+
+
+def _with_depth_as(over: Axes, dot: Dot, kernel: Kernel) -> Kernel | None:
+    """Where the scores are loaded, the product's depth is still an axis apart from their row."""
+    elsewhere = {axis for each in (*kernel.stages, *kernel.stores) for axis in each.axes}
+    is_alike = [axis.size for axis in over] == [axis.size for axis in dot.over]
+    if not is_alike or not elsewhere.isdisjoint((*over, *dot.over)):
+        return None
+    rewrite = Rewriter(dict(zip(dot.over, map(Index.of, over), strict=True)))
+    return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from lowering.patterns import (  # noqa: F401
     maxima,
     races,
     samplers,
+    sinks,
     sorts,
     sparse_products,
 )

@@ -120,7 +120,7 @@ def _redefined(
     twins: Mapping[Read, Tensor],
     places: Tensor | None,
 ) -> Tensor:
-    """The body at the listed places alone. It reads the short twins of the sources that have one."""
+    """The body at the listed places alone. It reads the twins of the sources that have one."""
     axis = tensor.axes[dim]
     if places and not tensor.stage:
         others = (read for read in tensor.reads if read not in twins)

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 from lowering.ir import (
+    Carry,
     Dot,
     Fold,
     Gather,
     Kernel,
     Load,
+    Piece,
+    Reduce,
     Scan,
     Scatter,
     Stage,
@@ -15,8 +18,10 @@ from lowering.ir import (
     Value,
     stages_used,
     volume,
+    walk,
     without,
 )
+from lowering.ir.folds import Folder, Softmax
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
 from lowering.schedule import Placement
@@ -32,6 +37,8 @@ class FusionLimits:
     small_work: int  # up to this many elements, one launch fewer beats keeping the device busy
     longest_row: int = 1 << 14  # that several passes find at hand
     chains_products: bool = False  # whether a fold may weigh values, and so hold a second product
+    pairs_products: bool = False  # whether elementwise work may read two products of one shape
+    tiles_reductions: bool = False  # whether it places stages by `place_stages`
     tests_tiles: bool = False  # whether a loop can skip a tile because of what its data says
     has_atomics: bool = False  # whether programs may share out writes that meet, as they do rows
 
@@ -49,10 +56,52 @@ def with_folds_lowered(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> Ke
     return lower_folds(kernel, is_online, limits.tests_tiles)
 
 
+def place_stages(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> Placement:
+    """Besides the products, two kinds of reduction are made tile by tile.
+
+    One gives an online fold its scores, as for a lone query. The other leaves a long row of a
+    product, as an indexer's sum over its heads does for the topk over its keys.
+    """
+    if not limits.tiles_reductions:
+        return Placement(kernel)
+    for carry in (x for x in kernel.stages if isinstance(x, Carry)):
+        pieces = (x for x in walk(carry.updated) if isinstance(x, Piece) and _weighs(x.folder))
+        scores = [x for x in stages_used(pieces) if set(carry.over) <= set(x.axes)]
+        if scores:
+            return Placement(kernel, (*kernel.dots, *scores))
+    long = [
+        stage
+        for stage in kernel.stages
+        if isinstance(stage, Reduce)
+        and any(isinstance(each, Dot) for each in stages_used(stage.operands))
+        and not sizes.at_most(_results_per_row(stage, kernel), limits.on_chip)
+    ]
+    placement = Placement(kernel, (*kernel.dots, *long))
+    is_streamed = (_is_streamed(stage, placement) for stage in long)
+    return placement if all(is_streamed) else Placement(kernel)
+
+
+def _weighs(folder: Folder) -> bool:
+    return isinstance(folder, Softmax) and folder.weighed > 0
+
+
+def _is_streamed(stage: Stage, placement: Placement) -> bool:
+    """Whether one pass reduces all of it, and nothing else reads it or its product."""
+    kernel = placement.kernel
+    phases = [phase for phase in placement.phases if phase.feeds]
+    row = set(without(stage.axes, kernel.rows))
+    is_gathered = any(isinstance(x, Gather) and x.value in placement.tiled for x in kernel.values)
+    return (
+        len(phases) == 1
+        and not is_gathered
+        and all(isinstance(x, TopK | Reduce) and set(x.over) == row for x in phases[0].members)
+    )
+
+
 def check_structure(kernel: Kernel) -> None:
     """Refuse what no target can tile yet."""
-    if len(kernel.dots) > 1:
-        raise Refusal("products share a kernel only through a softmax")
+    if len(kernel.dots) > 1 and not _are_siblings(kernel):
+        raise Refusal("products share a kernel only through a softmax, or side by side")
     for dot in kernel.dots:
         if stages_used(dot.operands):
             raise Refusal("the operands of a product must be ready before it starts")
@@ -73,6 +122,12 @@ def check_structure(kernel: Kernel) -> None:
             raise Refusal("a scan cannot run along a side of a product")
 
 
+def _are_siblings(kernel: Kernel) -> bool:
+    """Whether it is elementwise work on two products of one shape, as gate and up are."""
+    shapes = {(dot.axes, dot.over, type(dot), dot.groups) for dot in kernel.dots}
+    return len(kernel.stages) == 2 and len(shapes) == 1 and kernel.dots[0].axes == kernel.rows
+
+
 def _races(load: Value, scatter: Scatter, kernel: Kernel) -> bool:
     """Only elementwise work may read what it overwrites, and each element only its own."""
     if not isinstance(load, Load):
@@ -85,11 +140,12 @@ def _races(load: Value, scatter: Scatter, kernel: Kernel) -> bool:
 
 def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     """Refuse a fusion that would cost more than the memory traffic that it saves."""
-    weighing = kernel.weighings
-    for fold in weighing:
+    for fold in (weighings := kernel.weighings):
         _check_weighing(fold, kernel, limits)
+    if len(kernel.dots) > 1 and not limits.pairs_products:
+        raise Refusal("the target holds one product in a kernel")
     kernel = with_folds_lowered(kernel, limits, sizes)
-    placement = Placement(kernel)
+    placement = place_stages(kernel, limits, sizes)
     reducers = placement.resident
     meeting = [axis for each in kernel.scatters for axis in each.over if limits.has_atomics]
     if any(dot.groups and without(dot.axes, (*kernel.rows, *meeting)) for dot in kernel.dots):
@@ -111,7 +167,7 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     per_row = [_results_per_row(stage, kernel) for stage in reducers]
     if not all(sizes.at_most(count, limits.on_chip) for count in per_row):
         raise Refusal("the result of a stage would not fit on chip")
-    if weighing or sizes.hint(volume(kernel.rows)) >= limits.enough_rows:
+    if weighings or sizes.hint(volume(kernel.rows)) >= limits.enough_rows:
         return
     # Too few rows. A lone long reduction can be split; these cannot.
     serial = [(*s.axes, *s.over) for s, n in zip(reducers, per_row, strict=True) if n != 1]
@@ -137,8 +193,10 @@ def _check_weighing(fold: Fold, kernel: Kernel, limits: FusionLimits) -> None:
         raise Refusal("the values that a softmax weighs must be ready before it starts")
     if any(stage is not fold and stage not in stages_used([fold.value]) for stage in kernel.stages):
         raise Refusal("a softmax that weighs values shares its kernel only with its scores")
-    if any(not isinstance(stage, Dot) for stage in stages_used([fold.value])):
-        raise Refusal("scores that are not a product are better off in a kernel of their own")
+    for stage in (each for each in stages_used([fold.value]) if not isinstance(each, Dot)):
+        is_scores = isinstance(stage, Reduce) and stage.axes == fold.value.axes
+        if not (limits.tiles_reductions and is_scores) or kernel.dots:
+            raise Refusal("scores that are not a product are better off in a kernel of their own")
     if any(set(fold.over) & set(store.axes) for store in kernel.stores):
         raise Refusal("the weights are written to memory anyway")
     if any(isinstance(value, Gather) for value in kernel.values):

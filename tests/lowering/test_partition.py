@@ -50,7 +50,7 @@ def test_like_layers_are_judged_once(monkeypatch):
 
     asked, judge = [], trials._judge
     monkeypatch.setattr(trials, "_judge", lambda *args: asked.append(args) or judge(*args))
-    assert judgements(3) == judgements(9)
+    assert judgements(5) == judgements(11)
 
 
 def test_signatures_tell_apart_what_computes_differently():

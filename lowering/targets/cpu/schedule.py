@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import starmap
 
@@ -19,6 +19,7 @@ from lowering.ir import (
     Load,
     Map,
     Piece,
+    Reduce,
     Scan,
     Stage,
     TopK,
@@ -33,7 +34,7 @@ from lowering.passes.bounds import INT32_MAX
 from lowering.refusal import Refusal
 from lowering.schedule import Grid, Indexing, Pass, Placement, Schedule, Tiling
 from lowering.schedule.bundles import Bundle, all_bundles, is_read_once
-from lowering.schedule.legality import FusionLimits, with_folds_lowered
+from lowering.schedule.legality import FusionLimits, place_stages, with_folds_lowered
 from lowering.schedule.split import can_split, split
 from lowering.sizes import Size, Sizes, ceil_div, floor_div
 from lowering.targets.cpu.arrangement import Arranger
@@ -105,6 +106,8 @@ def fusion_limits(machine: Machine) -> FusionLimits:
         small_work=2 * WORTH_A_LAUNCH,
         longest_row=machine.cache_bytes // 4,
         chains_products=True,
+        pairs_products=True,
+        tiles_reductions=True,
         tests_tiles=True,
     )
 
@@ -129,7 +132,7 @@ def schedule_kernel(kernel: Kernel, machine: Machine, sizes: Sizes) -> list[CpuS
 def _schedule(kernel: Kernel, machine: Machine, sizes: Sizes) -> CpuSchedule:
     kernel = with_folds_lowered(kernel, fusion_limits(machine), sizes)
     costs = Costs(machine.vector_bytes // (8 if _is_wide(kernel) else 4), sizes, kernel.rows)
-    placement = Placement(kernel)
+    placement = place_stages(kernel, fusion_limits(machine), sizes)
     bundles = all_bundles(placement)
     if not kernel.dots:
         rows = row_tiles(kernel, bundles, costs, machine)
@@ -151,22 +154,45 @@ def _schedule(kernel: Kernel, machine: Machine, sizes: Sizes) -> CpuSchedule:
             sizes=sizes,
             products=chain.plans,
         )
-    (dot,) = kernel.dots
-    readers = [bundle for bundle in bundles if dot in bundle.reads]
-    tiler = Tiler(kernel, dot, machine, costs, sizes)
-    plan = plan_product(tiler, readers, can_stream=is_read_once(dot, placement))
+    dot = kernel.dots[0]  # any other is its sibling
+    readers = [bundle for bundle in bundles if not placement.tiled.isdisjoint(bundle.reads)]
+    plans = _plan_products(placement, readers, machine, costs, sizes)
+    plan = plans[dot]
     grid = sorted(kernel.rows, key=lambda axis: axis not in plan.panel.axes)
-    streamed = () if plan.is_resident else without(dot.axes, kernel.rows)
+    within = [axis for stage in _tiled_reductions(placement) for axis in stage.over]
+    streamed = () if plan.is_resident else without(dot.axes, (*kernel.rows, *within))
     return CpuSchedule(
         kernel,
         (*(Grid(a, plan.tile(a) or a.size) for a in grid), *stream_order(plan, streamed, readers)),
         Placement(kernel, tiled=()) if plan.is_resident else placement,
-        {dot: plan.matrix_unit(dot, costs.lanes)},
+        {each: plans[each].matrix_unit(each, costs.lanes) for each in plans},
         bundles=bundles,
         costs=costs,
         sizes=sizes,
-        products={dot: plan},
+        products=plans,
     )
+
+
+def _tiled_reductions(placement: Placement) -> list[Stage]:
+    return [x for x in placement.tiled if isinstance(x, Reduce) and not placement.pieces(x)]
+
+
+def _plan_products(
+    placement: Placement, readers: list[Bundle], machine: Machine, costs: Costs, sizes: Sizes
+) -> dict[Dot, ProductPlan]:
+    """Siblings share their tiles, and so the cache."""
+    kernel = placement.kernel
+    share = replace(machine, cache_bytes=machine.cache_bytes // len(kernel.dots))
+    plans = {
+        dot: plan_product(
+            Tiler(kernel, dot, share, costs, sizes), readers, is_read_once(dot, placement)
+        )
+        for dot in kernel.dots
+    }
+    tilings = {(plan.is_resident, *map(plan.tile, dot.axes)) for dot, plan in plans.items()}
+    if len(plans) > 1 and (len(tilings) > 1 or any(plans[x].is_packed_once(x) for x in plans)):
+        raise Refusal("each of the products is faster with tiles of its own")
+    return plans
 
 
 def _with_weights_packed(schedule: CpuSchedule) -> list[Kernel]:
@@ -197,7 +223,8 @@ def _check_scans(schedule: CpuSchedule) -> None:
 def _check_row_size(schedule: CpuSchedule) -> None:
     """A small stage, such as the norms in a distance, must not make a whole matrix one row."""
     costs, rows = schedule.costs, schedule.kernel.rows
-    for bundle in (each for each in schedule.bundles if each.stages):
+    streamed = _tiled_reductions(schedule.placement)
+    for bundle in (x for x in schedule.bundles if x.stages and x.stages[0] not in streamed):
         results, elements = (
             costs.volume(without(axes, rows)) for axes in (bundle.kept, bundle.axes)
         )

@@ -41,7 +41,7 @@ class CpuTarget(Target):
         return list(schedule_kernel(kernel, self.machine, sizes))
 
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
-        (dot,) = kernel.dots
+        dot = kernel.dots[0]  # any other is its sibling
         sides = (dot.left_axes, dot.right_axes, dot.over)
         is_large = all(sizes.hint(volume(axes)) >= LARGE_PRODUCT for axes in sides)
         is_usual = type(dot) is Dot and not dot.groups

@@ -22,6 +22,7 @@ from lowering.targets.cpu.product.tiling import register_block
 QUERIES = 64  # of a task
 KEYS = 64  # of a tile, whose scores then stay in the first-level cache
 KEYS_FOR_FEW = 256
+DEEPEST = 1024  # so that a task's queries stay in the cache
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class _Planner:
         for axis in without(sharing, [queries]):
             tiles[axis] = self.costs.even_tile(axis, max(QUERIES // self._count(tiles), 1), 1)
         *outer, keys = self.carry.over
-        is_few = self._count(tiles) <= self.costs.lanes
+        # Longer tiles repay a merge, unless a mask may leave little of them.
+        is_few = self._count(tiles) <= self.costs.lanes and not self.carry.test
         tilings = [Tiling(axis, 1) for axis in outer]
         tilings.append(Tiling(keys, self._tile(keys, KEYS_FOR_FEW if is_few else KEYS)))
         return Chain(plans, (*(Grid(axis, size) for axis, size in tiles.items()), *tilings))
@@ -85,6 +87,8 @@ class _Planner:
     def _plan(self, dot: Dot, queries: Axis, in_lanes: bool) -> ProductPlan:
         ours, theirs = self._factors(dot)
         is_second = bool(self.placement.pieces(dot))
+        if not is_second and self.costs.volume(dot.over) > DEEPEST:
+            raise Refusal("a product this deep is faster with tiles of its own")
         side = self._width(theirs, dot) if is_second else self.carry.over[-1]
         plan = ProductPlan(ours, theirs, queries, side, False, keeps_panel=not is_second)
         if in_lanes:
