@@ -97,3 +97,13 @@ def test_arithmetic_on_positions():
 
 def test_counts_past_float32():
     check(lambda x: torch.arange(2**24 - 9, 2**24 + 91) + x, torch.ones(100).int(), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_wide_integers_are_divided_by_a_number(dtype):
+    check(lambda x: (x // 3, x % 1000, x // 128_256, x % 2**20), edges(dtype), exact=True)
+
+
+def test_a_float_becomes_an_int64():
+    finite = FLOATS[FLOATS.abs() < 2**63]
+    check(lambda x: x.long(), torch.cat([finite, torch.tensor([-(2.0**63), 2.0**62])]), exact=True)

@@ -262,7 +262,7 @@ class _Selector:
             case "and" | "or" | "xor":
                 return i.bitwise(f"bitwise_{op}", x, y)
             case "floordiv" | "mod" if isinstance(divisor := i.single(y), ir.Const):
-                return (i.divide(i.single(x), int(divisor.number))[op == "mod"],)
+                return i.long_division(x, int(divisor.number))[op == "mod"]
         if op in _NAMES:
             return (i.compare(_NAMES[op], x, y),)
         raise Refusal(f"the chip has no {op} of integers")

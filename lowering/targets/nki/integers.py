@@ -112,6 +112,27 @@ class Integers:
         remainder = f.apply("subtract", x, f.apply("multiply", quotient, divisor))
         return quotient, f.bounded(remainder, 0, divisor - 1)
 
+    def long_division(self, x: Limbs, divisor: int) -> tuple[Limbs, Limbs]:
+        """As `divide`, of any integer. It takes as many bits at a time as float32 has room for."""
+        f = self.f
+        if len(x) == 1 and (self._within(x[0], EXACT // 4) or not divisor & (divisor - 1)):
+            quotient, remainder = self.divide(x[0], divisor)
+            return (quotient,), (remainder,)
+        base = next((2**n for n in (16, 8, 4, 2) if divisor * (2**n + 2) <= EXACT // 2), 2)
+        *lower, top = self.resized(x, max(2, len(x)))
+        quotient, remainder = self.divide(top, divisor)
+        limbs = [quotient]
+        for rest in reversed(lower):
+            quotient, unit = f.value(0), BASE
+            while unit > 1:
+                unit //= base
+                digit, rest = self.divide(rest, unit) if unit > 1 else (rest, rest)
+                part = f.apply("add", f.apply("multiply", remainder, base), digit)
+                found, remainder = self.divide(part, divisor)
+                quotient = f.apply("add", f.apply("multiply", quotient, base), found)
+            limbs.insert(0, quotient)
+        return tuple(limbs), (remainder,)
+
     def arithmetic(self, op: str, x: Limbs, y: Limbs) -> Limbs:
         """`add`, `subtract` or `multiply`, before wrapping."""
         if len(x) == len(y) == 1 and self._within(result := self.f.apply(op, *x, *y), EXACT):
