@@ -26,6 +26,13 @@ def in_place(write, target, *args):
 SCATTERS = {
     "sum": lambda: reduced("sum", whole(700, 30), awkward(650, 30)),
     "sum of int64": lambda: reduced("sum", wide(700, 3), wide(650, 3)),
+    "few sums": lambda: reduced("sum", whole(150, 9), awkward(2560, 9)),
+    "few sums of int64": lambda: reduced("sum", wide(150, 2), wide(2560, 2)),
+    "pieces joined": lambda: (
+        lambda x, y: torch.cat([x + 1, y], 1),
+        whole(130, 301),
+        whole(130, 17),
+    ),
     "maximum": lambda: reduced("amax", whole(700, 30), awkward(300, 30)),
     "minimum of int64": lambda: reduced("amin", wide(700, 3), wide(300, 3)),
     "last wins": lambda: (
@@ -50,4 +57,11 @@ SCATTERS = {
 def test_scatter(name, condition):
     with conditions(**CONDITIONS[condition]):
         report = check(*SCATTERS[name](), exact=True)
-    assert name == "slice in place" or "oob_mode.skip" in "".join(x.source for x in report.kernels)
+    source = "".join(kernel.source for kernel in report.kernels)
+    assert ("oob_mode.skip" in source) != (name in ("slice in place", "pieces joined"))
+    assert "few" not in name or condition != "plain" or "tally(" in source
+
+
+def test_an_update_of_a_prime_length_is_not_made_in_place():
+    (kernel,) = check(lambda x, y: x.add_(y), whole(20_011), whole(20_011), exact=True).kernels
+    assert "return out0" in kernel.source

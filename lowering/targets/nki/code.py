@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,11 +31,6 @@ class Frame:
     known: Mapping[Size, Size] = field(default_factory=dict)  # of counters and ragged counts
     rolled: tuple[Level, ...] = ()  # their counters are tiles, and known only at run time
     is_shared_out: bool = False  # among the cores, by a loop around it
-
-    @property
-    def is_doubled(self) -> bool:
-        """Whether both cores do this work, though only one may write what comes of it."""
-        return not (self.is_shared_out or self.layout.is_repeatable)
 
 
 @dataclass(frozen=True)
@@ -72,6 +67,12 @@ class Code(Lines):
         outer, self.frame = self.frame, replace(self.frame, **changes)
         yield
         self.frame = outer
+
+    def first_core_only(self) -> AbstractContextManager[None]:
+        """Around a write that must not happen twice, where both cores do the same work."""
+        if self.frame.is_shared_out or self.frame.layout.is_repeatable:
+            return nullcontext()
+        return self.indented("if nl.program_id(0) == 0:")
 
     def settle(self, size: Size) -> Size:
         """A count or an offset, as it is written here."""

@@ -34,11 +34,11 @@ from lowering.ir.dtypes import HALVES
 from lowering.schedule import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import CORES, PARTITIONS, TRN2, Engine
+from lowering.targets.nki.collisions import bins_of, may_collide, scattered_axes
 from lowering.targets.nki.factors import in_own_layout
 from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite, Select
 from lowering.targets.nki.instructions import Instruction, is_alias
 from lowering.targets.nki.layout import TileLayout, covered
-from lowering.targets.nki.regular import scattered_axes
 
 # NKI unrolls `range`. A loop that would unroll into more instructions than this is rolled.
 MOST_UNROLLED = 16384
@@ -95,7 +95,6 @@ class Estimate:
             self._bytes[self._phase] += n * value.dtype.itemsize
         match value:
             case Scatter(is_plain=False):
-                self._transfer(value, layout)
                 self._scatter(value)
             case Scan(over, _, op):
                 passes, rows = 10 if op == "logaddexp" else 4, n // layout.width(over)
@@ -175,8 +174,16 @@ class Estimate:
         layout = self.layout
         columns = layout.width(scattered_axes(scatter))
         n = layout.width(scatter.axes) * scatter.dtype.itemsize // (4 * columns) + 1
+        if bins := bins_of(scatter, layout.partition):
+            blocks = math.ceil(bins / PARTITIONS)
+            self._work(Engine.vector, columns * (bins + 80 * blocks + 6 * n), columns * 2 * blocks)
+            self._work(Engine.tensor, columns * blocks * costs.matmul_cycles(bins, 12 * n))
+            self._busy[Engine.sync] += self._times * blocks * 4 * costs.DMA_LATENCY_SECONDS
+            self._bytes[self._phase] += 20 * n * (columns + 3) + 8 * PARTITIONS
+            return
+        self._transfer(scatter, layout)
         steps = 0.0
-        if layout.partition in scatter.over:
+        if may_collide(scatter, layout.partition):
             steps = {None: 0.5, "add": 1.5}.get(scatter.combine, 7)
         transfers = columns * (2 if scatter.combine else 1)
         self._busy[Engine.sync] += self._times * transfers * 2 * costs.DMA_LATENCY_SECONDS

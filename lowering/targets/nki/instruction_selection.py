@@ -14,6 +14,7 @@ from lowering.passes.broadcast import unbroadcast
 from lowering.refusal import Refusal
 from lowering.targets.nki import bits, functions, scans, tables
 from lowering.targets.nki.chips import PARTITIONS
+from lowering.targets.nki.collisions import check_update, with_scattered_rows
 from lowering.targets.nki.floats import Floats
 from lowering.targets.nki.instructions import (
     Columns,
@@ -24,7 +25,7 @@ from lowering.targets.nki.instructions import (
     words,
 )
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
-from lowering.targets.nki.regular import extent, with_scattered_rows, without_gaps, without_limits
+from lowering.targets.nki.regular import extent, without_gaps, without_limits
 
 Spans = Mapping[Buffer, tuple[int, int]]
 
@@ -60,6 +61,7 @@ def select_instructions(kernel: Kernel, spans: Spans) -> SelectedKernel:
     """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
     if any(extent(buffer) * words(buffer.dtype) >= 2**31 for buffer in kernel.buffer_names):
         raise Refusal("NKI counts in 32 bits, so a tensor has fewer than 2**31 elements")
+    check_update(kernel)
     selector = _Selector(with_scattered_rows(without_limits(kernel)), spans)
     stores = tuple(map(selector.store, selector.kernel.stores))
     inputs = tuple(selector.narrowed.get(buffer, buffer) for buffer in kernel.inputs)

@@ -31,8 +31,13 @@ from lowering.ir import (
 from lowering.ir.rewrite import Rewriter
 from lowering.schedule import Phase, Placement
 from lowering.targets.nki.chips import CORES, MAX_SEARCH_WIDTH, PARTITIONS
+from lowering.targets.nki.collisions import (
+    even_stretches,
+    is_ordered,
+    is_repeatable,
+    scattered_axes,
+)
 from lowering.targets.nki.factors import Factor, factors, in_own_layout, longest
-from lowering.targets.nki.regular import is_repeatable, scattered_axes
 
 MOST_FREE_AXES = 3
 MOST_LOOKUPS = 64  # in a tile's row: each takes a transfer of its own
@@ -189,11 +194,9 @@ def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis] | None:
     Where it does not divide evenly, the stretches overlap: a few rows are computed twice, and
     written twice with the same result. If that would do harm, fewer partitions divide it evenly.
     """
-    if row.size < 2 * PARTITIONS or any(row in scatter.over for scatter in kernel.scatters):
+    if row.size < 2 * PARTITIONS or any(row in x.over and is_ordered(x) for x in kernel.scatters):
         return None
-    count = PARTITIONS
-    if not is_repeatable(kernel):
-        count = next(n for n in range(PARTITIONS, 0, -1) if row.size % n == 0)
+    count = PARTITIONS if is_repeatable(kernel) else even_stretches(row)
     if count == 1:
         return None
     stride = row.size // count
@@ -297,7 +300,7 @@ def _fixed_tiles(
         if any(tiles.get(axis, 1) > 1 for axis in singly):
             return None
         tiles |= dict.fromkeys(singly, 1)
-    for axis in (axis for each in kernel.scatters if not each.combine for axis in each.over[:-1]):
+    for axis in (axis for each in filter(is_ordered, kernel.scatters) for axis in each.over[:-1]):
         if axis is partition or tiles.setdefault(axis, 1) > 1:  # the last write has to come last
             return None
     for dot in kernel.dots:
@@ -341,7 +344,7 @@ def _is_legal(layout: TileLayout, shapes: Iterable[frozenset[Axis]]) -> bool:
         sizes = [tiles[axis] for axis in shape if tiles[axis] > 1]
         if len(sizes) > MOST_FREE_AXES or math.prod(sizes) > MAX_SEARCH_WIDTH:
             return False
-    if not all(_writes_in_order(layout, each) for each in kernel.scatters if not each.combine):
+    if not all(_writes_in_order(layout, each) for each in filter(is_ordered, kernel.scatters)):
         return False
     searches = [stage for stage in kernel.stages if isinstance(stage, TopK)]
     for search in searches:

@@ -1,6 +1,5 @@
 """Prints the loop IR as the body of an NKI kernel."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from lowering.ir import Buffer, Dot, Stage
@@ -40,8 +39,8 @@ class Printer(ProductPrinter):
         self._names = {each.inside: each.name for each in (*inputs, *outputs)}
         self._seeds: dict[Seed, Tile] = {}
         self._stages: dict[Stage, Any] = {}
-        for buffer, number in loops.kernel.fills.items():
-            scatters.fill(code, self._names[buffer], buffer, number)
+        for scatter in (each for each in loops.kernel.scatters if each.start is not None):
+            scatters.fill(code, self._names[scatter.buffer], scatter)
 
     def note(self, note: Note) -> None:
         self.code(f"# {note.text}")
@@ -130,7 +129,7 @@ class Printer(ProductPrinter):
         shape = code.shape(write.source.sequences)
         if set(tile.shape) != set(shape):
             tile = code.converted(tile, tile.dtype, shape)
-        with code.indented("if nl.program_id(0) == 0:") if code.frame.is_doubled else nullcontext():
+        with code.first_core_only():
             transfers.store(code, self._names[memory], memory, write.window.address, tile)
 
     def put(self, put: Put) -> None:

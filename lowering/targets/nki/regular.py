@@ -1,4 +1,4 @@
-"""Irregularities that the chip has no way to express: uneven parts, gaps, and colliding writes."""
+"""Removes two irregularities that the chip has no way to express: uneven parts, and gaps."""
 
 import math
 from dataclasses import replace
@@ -6,10 +6,9 @@ from dataclasses import replace
 import torch
 
 from lowering import ir
-from lowering.ir import Axes, Axis, Buffer, Index, Kernel, Value, ordered
+from lowering.ir import Axis, Buffer, Index, Kernel, Value
 from lowering.ir.dtypes import extremes
 from lowering.ir.rewrite import Rewriter
-from lowering.passes.broadcast import unbroadcast
 from lowering.refusal import Refusal
 
 
@@ -53,32 +52,6 @@ def without_limits(kernel: Kernel) -> Kernel:
 
     rewrite = Rewriter({cut: Index({whole: 1})}, mask)
     return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
-
-
-def with_scattered_rows(kernel: Kernel) -> Kernel:
-    """One core visits its rows in order, so the axes along which writes collide can be rows too."""
-    rows = {axis for scatter in kernel.scatters for axis in scatter.over}
-    for value in kernel.values if rows else ():
-        if isinstance(value, ir.Stage):
-            rows &= set(value.axes)
-        if not isinstance(value, ir.Scatter):
-            rows -= {*getattr(value, "over", ()), getattr(value, "rank", None)}
-    return replace(kernel, rows=ordered((*kernel.rows, *rows))) if rows else kernel
-
-
-def scattered_axes(scatter: ir.Scatter) -> Axes:
-    """Those along which each position needs an offset of its own."""
-    varying = (*scatter.index.lookups, *map(unbroadcast, filter(None, [scatter.when])))
-    return ordered((*scatter.over, *(axis for value in varying for axis in value.axes)))
-
-
-def is_repeatable(kernel: Kernel) -> bool:
-    """Whether it does no harm to compute and write some rows twice, in any order."""
-    if any(scatter.combine or scatter.over for scatter in kernel.scatters):
-        return False
-    changed = {each.buffer.storage or each.buffer for each in kernel.scatters}
-    loads = (value for value in kernel.values if isinstance(value, ir.Load))
-    return changed.isdisjoint(load.buffer.storage or load.buffer for load in loads)
 
 
 def without_gaps(store: ir.Store) -> tuple[Buffer, Index]:

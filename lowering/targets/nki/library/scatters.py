@@ -9,7 +9,7 @@ import nki.language as nl
 
 from lowering.targets.nki.library.products import matmul
 from lowering.targets.nki.library.tiles import as_rows, equals, triangle
-from lowering.targets.nki.library.words import carry_into, digits_of, excess
+from lowering.targets.nki.library.words import carry_into, digits_of, excess, of_bytes
 
 
 def fill(memory: nl.NkiTensor, tile: nl.NkiTensor) -> None:
@@ -53,7 +53,7 @@ def accumulate(
     sums = digits_of(values) if digits > 0 else values
     if may_repeat:
         same = equals(_halves(offsets))
-        sums = _totals(same, sums) if digits > 0 else _float_totals(same, sums)
+        sums = _totals(same, sums) if digits > 0 else _rejoined(_totals(same, _set_apart(sums)))
         _skip_all_but_last(offsets, same)
     held = _fetched(memory, pattern, offsets, values)
     if digits > 0:
@@ -62,6 +62,50 @@ def accumulate(
     else:
         nisa.tensor_tensor(held, held, sums, nl.add)
     put(memory, pattern, offsets, held, False)
+
+
+def tally(
+    memory: nl.NkiTensor,
+    pattern: list[list[int]],
+    first: nl.NkiTensor,
+    stride: int,
+    count: int,
+    bins: nl.NkiTensor,
+    values: nl.NkiTensor,
+    digits: int,
+) -> None:
+    """As `accumulate`, into `count` bins that lie `stride` apart from the offset `first`.
+
+    Each column of `bins` names one for each piece of a row of `values`. A product with ones at
+    those places sums all the pieces on chip, integers by their bytes.
+    """
+    rows, columns = bins.shape
+    if digits > 0:
+        terms = nl.ndarray(values.view(nl.uint8).shape, nl.bfloat16)
+        nisa.tensor_copy(terms, values.view(nl.uint8))
+    else:
+        terms = _set_apart(values)
+    width = terms.shape[1] // columns
+    for start in range(0, count, 128):
+        height = min(128, count - start)
+        numbers = nl.ndarray((rows, height), nl.float32)
+        nisa.iota(numbers, [[1, height]], start)
+        sums = nl.ndarray((height, width), nl.float32)
+        for left in range(0, width, 512):
+            bank = nl.ndarray((height, min(512, width - left)), nl.float32, nl.psum)
+            for column in range(columns):
+                ones = nl.ndarray((rows, height), terms.dtype)
+                nisa.tensor_scalar(ones, numbers, nl.equal, bins[:, nl.ds(column, 1)])
+                piece = terms[:, nl.ds(column * width + left, bank.shape[1])]
+                nisa.nc_matmul(bank, ones, piece, accumulate=column > 0)
+            nisa.tensor_copy(sums[:, nl.ds(left, bank.shape[1])], bank)
+        offsets = nl.ndarray((height, 1), nl.int32)
+        nisa.iota(offsets, [[1, 1]], start * stride, channel_multiplier=stride)
+        nisa.tensor_tensor(offsets, offsets, first[0:height], nl.add, engine=nisa.engine.gpsimd)
+        totals = of_bytes(sums, 2 * digits) if digits > 0 else _rejoined(sums)
+        steps = [[1, height]]
+        steps.extend(pattern)
+        accumulate(memory, steps, offsets, totals, False, digits)
 
 
 def combine(
@@ -110,25 +154,30 @@ def _totals(same: nl.NkiTensor, values: nl.NkiTensor) -> nl.NkiTensor:
     return totals
 
 
-def _float_totals(same: nl.NkiTensor, values: nl.NkiTensor) -> nl.NkiTensor:
+def _set_apart(values: nl.NkiTensor) -> nl.NkiTensor:
     """A product would spread an infinity to other rows, so those are counted apart.
 
-    NaN counts as one of each sign.
+    Each element becomes its finite part, and a flag for each infinity. NaN counts as both.
     """
-    rows, width = values.shape
-    parts = nl.ndarray((rows, 3 * width), nl.float32)
-    finite, high, low = parts[:, 0:width], parts[:, width : 2 * width], parts[:, 2 * width :]
+    parts = nl.ndarray((values.shape[0], 3 * values.shape[1]), nl.float32)
+    finite, high, low = parts[:, 0::3], parts[:, 1::3], parts[:, 2::3]
     nisa.tensor_scalar(high, values, nl.less, float("inf"), op1=nl.equal, operand1=0.0)
     nisa.tensor_scalar(low, values, nl.greater, float("-inf"), op1=nl.equal, operand1=0.0)
     is_special = nl.ndarray(values.shape, nl.uint8)
     nisa.tensor_tensor(is_special, high, low, nl.logical_or)
     nisa.tensor_copy(finite, values)
     nisa.tensor_copy_predicated(finite, 0.0, is_special)
-    totals = _totals(same, parts)
-    sums, counts = totals[:, 0:width], totals[:, width:]
-    nisa.tensor_scalar(counts, counts, nl.multiply, 1e30, op1=nl.multiply, operand1=1e30)
-    nisa.tensor_tensor(sums, sums, counts[:, 0:width], nl.add)
-    nisa.tensor_tensor(sums, sums, counts[:, width:], nl.subtract)
+    return parts
+
+
+def _rejoined(parts: nl.NkiTensor) -> nl.NkiTensor:
+    """Any count but 0 overflows."""
+    high, low = parts[:, 1::3], parts[:, 2::3]
+    sums = nl.ndarray(high.shape, nl.float32)
+    nisa.tensor_scalar(high, high, nl.multiply, 1e30, op1=nl.multiply, operand1=1e30)
+    nisa.tensor_scalar(low, low, nl.multiply, 1e30, op1=nl.multiply, operand1=1e30)
+    nisa.tensor_tensor(sums, parts[:, 0::3], high, nl.add)
+    nisa.tensor_tensor(sums, sums, low, nl.subtract)
     return sums
 
 

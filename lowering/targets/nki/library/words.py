@@ -24,6 +24,19 @@ def carry_into(words: nl.NkiTensor, digits: nl.NkiTensor, count: int) -> None:
     nisa.tensor_copy(words.view(nl.uint16), halves[:, 0::2])
 
 
+def of_bytes(sums: nl.NkiTensor, count: int) -> nl.NkiTensor:
+    """As `carry_into`, for integers of `count` bytes each."""
+    wide = nl.ndarray(sums.shape, nl.int32)
+    nisa.tensor_copy(wide[:, 0::count], sums[:, 0::count])
+    for n in range(1, count):
+        carries = nl.ndarray((sums.shape[0], sums.shape[1] // count), nl.int32)
+        nisa.tensor_scalar(carries, wide[:, n - 1 :: count], nl.right_shift, 8)
+        nisa.tensor_tensor(wide[:, n::count], sums[:, n::count], carries, nl.add)
+    words = nl.ndarray((sums.shape[0], sums.shape[1] // 4), nl.int32)
+    nisa.tensor_copy(words.view(nl.uint8), wide.view(nl.uint8)[:, 0::4])
+    return words
+
+
 def excess(left: nl.NkiTensor, right: nl.NkiTensor, count: int) -> nl.NkiTensor:
     """`left - right` for integers of `count` digits, rounded to float32, which keeps its sign."""
     total = nl.ndarray((left.shape[0], 2 * left.shape[1] // count), nl.float32)
