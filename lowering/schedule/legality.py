@@ -40,7 +40,7 @@ class FusionLimits:
     pairs_products: bool = False  # whether elementwise work may read two products of one shape
     tiles_reductions: bool = False  # whether it places stages by `place_stages`
     tests_tiles: bool = False  # whether a loop can skip a tile because of what its data says
-    has_atomics: bool = False  # whether programs may share out writes that meet, as they do rows
+    scatters_as_rows: bool = False  # whether it tiles the axes along which writes meet as rows
 
 
 def with_folds_lowered(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> Kernel:
@@ -147,7 +147,7 @@ def check_fusion(kernel: Kernel, limits: FusionLimits, sizes: Sizes) -> None:
     kernel = with_folds_lowered(kernel, limits, sizes)
     placement = place_stages(kernel, limits, sizes)
     reducers = placement.resident
-    meeting = [axis for each in kernel.scatters for axis in each.over if limits.has_atomics]
+    meeting = [axis for each in kernel.scatters for axis in each.over if limits.scatters_as_rows]
     if any(dot.groups and without(dot.axes, (*kernel.rows, *meeting)) for dot in kernel.dots):
         raise Refusal("the rows of a grouped product would not stay independent")
     for scan in kernel.scans:

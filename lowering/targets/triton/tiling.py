@@ -31,7 +31,7 @@ LIMITS = FusionLimits(
     longest_row=reductions.LONGEST_REVISITED_ROW,
     chains_products=True,
     tests_tiles=True,
-    has_atomics=True,
+    scatters_as_rows=True,
 )
 
 
