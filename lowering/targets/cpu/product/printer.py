@@ -102,14 +102,14 @@ class ProductPrinter(LookupPrinter):
         spans = sums.address.spans
         for store in self._stores if self._plans[dot].fetches_result else ():
             index, size = store.index, store.dtype.itemsize
-            if set(index.terms) == set(dot.axes) and index.stride(column) == 1:
+            strides = index.stride(row), index.stride(column)
+            if set(index.terms) == set(dot.axes) and 1 in strides:
                 starts = (spans[axis].sequence.start * step for axis, step in index.strides.items())
-                pointer = (
-                    f"{self._buffer_names[store.buffer]} + ({c_size(index.constant + sum(starts))})"
-                )
+                offset = c_size(index.constant + sum(starts))
                 return {
-                    "result": f"(const char *)({pointer})",
-                    "result_stride": c_size(index.stride(row) * size),
+                    "result": f"(const char *)({self._buffer_names[store.buffer]} + {offset})",
+                    "result_row": c_size(strides[0] * size),
+                    "result_column": c_size(strides[1] * size),
                     "result_size": str(size),
                 }
         return {}

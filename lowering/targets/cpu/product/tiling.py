@@ -128,7 +128,7 @@ class Tiler:
         return replace(
             plan,
             has_strips=has_strips or bool(self.dot.groups),
-            fetches_result=self.costs.volume(self.dot.axes) > self.cache and not self.dot.groups,
+            fetches_result=self.costs.volume(self.dot.axes) > self.cache,
             fetches_panel=isinstance(plan.panel, Strips) or (is_spilt and not plan.term.entries),
             fetches_scalars=is_far and plan.reads_scalars_in_place(self.dot) and not plan.is_narrow,
         )

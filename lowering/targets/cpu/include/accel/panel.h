@@ -24,8 +24,8 @@ typedef struct {
     i64 depth;
     bool is_run;  // of a grouped product, whose strips are one vector wide
     i64 skew;     // how far into a vector the run starts
-    const char *result;  // where the sums are bound for, if anywhere, with its strides in bytes
-    i64 result_stride, result_size;
+    const char *result;  // where the sums are bound for, if that is to be asked for early
+    i64 result_row, result_column, result_size;  // its strides and its elements, in bytes
     bool resumes;          // whether the sums hold the result of the depth before
     bool fetches_scalars;  // of the next rows, early
     int bytes_ahead;       // of the panel, to ask for in each turn
@@ -54,6 +54,14 @@ INLINE streams streams_ahead(const product p, i64 column, i64 columns, int width
         start = column + width < columns ? (column + width) * p.column_stride : p.depth * width;
     }
     return (streams){(const char *)p.panel + start * size, gap * size};
+}
+
+// One row's share of the lines. If they run across the rows, each row takes another column.
+INLINE void fetch_result(const product p, i64 row, const int width) {
+    const int in_line = 64 / p.result_size;
+    const i64 first = p.result_row == p.result_size ? (uint64_t)row % in_line : 0;
+    UNROLLED for (int j = 0; j < width; j += in_line)
+        __builtin_prefetch(p.result + row * p.result_row + (first + j) * p.result_column, 0, 2);
 }
 
 // Packs each `count` rows into one, whose lanes then hold that many steps of the depth.

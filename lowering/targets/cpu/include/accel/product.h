@@ -49,9 +49,7 @@ INLINE void P(block)(const product p, i64 row, streams *ahead, const int rows, c
     const char *early = ahead->next;
     const i64 stride = STEP * p.depth_stride;
     if (p.result_size && !p.resumes)
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int j = 0; j < vectors * LANES * p.result_size; j += 64)
-                __builtin_prefetch(p.result + (row + i) * p.result_stride + j, 0, 2);
+        UNROLLED for (int i = 0; i < rows; i++) fetch_result(p, row + i, vectors * LANES);
     FACTORS held[16][4];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = (FACTORS){0};
@@ -100,7 +98,7 @@ INLINE void P(stretches)(const product p, i64 rows, i64 column, i64 columns, con
     const FACTOR *panel = (const FACTOR *)p.panel + (column - within) * p.column_stride + within;
     for (i64 done = 0; done < p.depth; done += stretch) {
         product part = p;
-        part.sums = (FACTOR *)p.sums + column, part.result += column * p.result_size;
+        part.sums = (FACTOR *)p.sums + column, part.result += column * p.result_column;
         part.scalars = (const STORED *)p.scalars + done * STEP * p.depth_stride;
         part.panel = panel + done * p.panel_stride;
         part.depth = least(stretch, p.depth - done), part.resumes |= done > 0;
