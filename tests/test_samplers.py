@@ -144,3 +144,18 @@ def test_only_the_leading_ranks_are_sorted():
     calls = [(each, *settings(), noise) for each in (probabilities, not_probabilities)]
     trace = check(drawn_among_ranks, *calls, target="cpu", exact=True)
     assert "at_weight" in trace.report.kernels[0].source
+
+
+def largest_k_of_the_batch(x, k):
+    """As vLLM does it when no row has a p."""
+    kth = x.topk(k.max(), dim=1).values.gather(1, k - 1)
+    return x.masked_fill_(x < kth, -torch.inf)
+
+
+@pytest.mark.quick_on("cpu")
+def test_a_k_that_is_read_from_a_tensor(target):
+    calls = [(logits(), torch.randint(1, most, (ROWS, 1))) for most in (30, 20)]
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        trace = check(largest_k_of_the_batch, *calls, target=target, exact=True, eager=None)
+    assert not trace.fallbacks
+    assert any("aten.topk" in kernel.ops for kernel in trace.report.kernels)

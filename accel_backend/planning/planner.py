@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch.fx import GraphModule, Node
 
 from accel_backend.planning.duplicates import remove_duplicates
+from accel_backend.planning.found_sizes import defer_selections
 from accel_backend.planning.frozen import frozen_operations
 from accel_backend.planning.fx import from_fx, to_fx
 from accel_backend.planning.graph import Graph
@@ -29,6 +30,7 @@ FEW_SCORES = 16  # elements of the keys for each score, as in a decoding step
 
 def captured(module: GraphModule) -> Graph:
     """A traced module as the planner takes it."""
+    defer_selections(module)
     capture_subgraphs(module, captured)
     remove_duplicates(module.graph)
     write_in_place(module.graph, *module.meta.get("updates", ({}, ())))

@@ -1,13 +1,15 @@
-"""`torch.cond` and `while_loop`, run without the dispatch that only tracing needs."""
+"""`torch.cond`, `while_loop` and calls of subgraphs, without the dispatch that tracing needs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
 from torch._higher_order_ops.while_loop import while_loop_dense
 
 Function = Callable[..., Any]
+CALL = invoke_subgraph  # takes a subgraph, a name for it, and its operands
 
 
 def _cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
@@ -24,6 +26,7 @@ def _while_loop(condition: Function, body: Function, *args: Any, **options: Any)
 
 _FUNCTIONS: dict[str, Function] = {
     "cond": _cond,
+    "invoke_subgraph": lambda function, _, *operands: function(*operands),
     "while_loop": _while_loop,
     "while_loop_stack_output": partial(_while_loop, stack_output=True),  # keeps each turn's results
 }
