@@ -46,6 +46,18 @@ def awkward(shape):
     return x
 
 
+def close(shape):
+    """A few rows differ only in their last bits."""
+    x = torch.randn(shape)
+    x[::50] = 1 + x[::50] * 1e-6
+    return x
+
+
+def nucleus(x):
+    ordered, order = x.sort(stable=True)
+    return ordered.scatter(1, order, (ordered.softmax(1).cumsum(1) > 0.61803).float())
+
+
 def ascending(shape):
     return awkward(shape).sort().values
 
@@ -75,9 +87,13 @@ def top(k, dim=-1, largest=True):
 
 
 for kind, make in {"awkward": awkward, "ascending": ascending}.items():
-    regime(f"network_{kind}", "_insert(", top(4), lambda n: [(n(70), n(21))], make=make)
+    regime(f"network_{kind}", "_of_lanes(", top(4), lambda n: [(n(70), n(21))], make=make)
     regime(f"row_{kind}", "_of_row(", top(33), lambda n: [(n(9), n(1003))], make=make)
     regime(f"pool_{kind}", "_pool_add(", top(5), lambda n: [(4, n(100_003))], make=make)
+regime("packed", "_of_lanes(", top(7, largest=False), lambda n: [(n(300), n(61))], make=close)
+regime("sort", "_sort(", lambda x: x.sort(stable=True), lambda n: [(n(3), n(777))], make=awkward)
+regime("cutoff", "_at_weight(", nucleus, lambda n: [(n(3), n(777))])
+regime("scans", "_along(", lambda x: (x.cumsum(1), *x.cummax(1)), lambda n: [(n(3), n(77))])
 regime("radix", "_of_row(", top(700, largest=False), lambda n: [(2, n(5000))], make=awkward)
 regime("pools", "_pools_add(", top(20, 0), lambda n: [(n(30_000), n(37))], make=awkward)
 regime("row_f64", "_of_row(", top(40), lambda n: [(n(5), n(777))], torch.float64, make=awkward)

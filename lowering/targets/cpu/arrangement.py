@@ -118,7 +118,7 @@ class Arranger:
             return tile.loop_order(bundle.axes, lane, bundle.roots)
         is_wide = lane in bundle.kept and self._costs.vectors((lane,), tile.tile, lane) > 1
         is_long = self._costs.volume(bundle.over, tile.tile) > 16
-        if is_wide and is_long and method is not Method.NETWORK:
+        if is_wide and is_long and not (method and method.is_network):
             read = map(tile.places.get, needed(bundle.roots, tile.places))
             if any(p and p.padded is None and p.index.axes == bundle.axes for p in read):
                 return ending_with(bundle.axes, *bundle.over, lane)
@@ -171,7 +171,7 @@ def _result_places(
     stage: Stage, lane: Axis | None, method: Method | None, tile: Staging
 ) -> tuple[Place, ...]:
     if isinstance(stage, TopK | Cutoff):
-        by_row = method not in (Method.BEST, Method.NETWORK)
+        by_row = method not in (Method.BEST, Method.NETWORK, Method.PACKED)
         layout = ending_with(stage.axes, stage.rank, None if by_row else lane)
         return tile.place("top", stage.dtype, layout), tile.place("positions", torch.int32, layout)
     assert isinstance(stage, Reduce)

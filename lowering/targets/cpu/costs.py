@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from lowering.ir import OPS, Axes, Axis, Cutoff, Map, Scan, Stage, Value, volume, without
+from lowering.ir import OPS, Axes, Axis, Cutoff, Map, Scan, Stage, TopK, Value, volume, without
 from lowering.schedule import Indexing, Place
 from lowering.schedule.bundles import Bundle
 from lowering.schedule.places import needed, unit_axis
@@ -15,18 +15,24 @@ MOST_RANKS_IN_REGISTERS = 16
 TRANSPOSITION = 4  # per vector
 SCAN = 8  # along the lanes of one vector
 SHORTEST_SORT = 48  # below which comparing all pairs is quicker
+LONGEST_PACKED = 1024
 FOLD = 12  # of the lanes of one vector
 
 
 class Method(enum.Enum):
-    """How a selection is made. `select.h`, `sort.h` and `cutoff.h` describe each."""
+    """How a selection is made. The header of each, which `searches.py` names, describes it."""
 
     BEST = "the best so far in each lane"
     NETWORK = "an insertion network, with a row in each lane"
+    PACKED = "sorting networks on keys that hold their positions, with a row in each lane"
     ROW = "a bar from the bests of groups, then a sort of what passes"
     POOL = "a pool of candidates behind a rising bar"
     SORT = "a sort of the whole row"
     CUTOFF = "a quickselect by weight"
+
+    @property
+    def is_network(self) -> bool:
+        return self in (Method.NETWORK, Method.PACKED)
 
     @property
     def needs_rows(self) -> bool:
@@ -121,7 +127,7 @@ class Costs:
         topk = bundle.topk
         if topk is None or topk.k == 1:
             return min(sweeps, key=sweeps.__getitem__), Method.BEST if topk else None
-        methods = [Method.POOL, *([] if is_streamed else [Method.ROW, Method.NETWORK])]
+        methods = [Method.POOL, *([] if is_streamed else [Method.ROW, self._network(topk)])]
         if (
             not is_streamed
             and topk.k == volume(topk.over)
@@ -138,6 +144,8 @@ class Costs:
     def per_row(self, method: Method, length: int, k: int) -> float:
         if method is Method.NETWORK:
             return 1.5 * length * (k + 1) / self.lanes
+        if method is Method.PACKED:
+            return (4 + 0.15 * k) * length / self.lanes + 3 * k
         if method is Method.SORT:
             return 200 + 1.5 * length * math.log2(length)
         if method is Method.ROW:
@@ -145,13 +153,19 @@ class Costs:
             return 200 + (20 + 160 / self.lanes) * k + (8 if spills else 3) * length / self.lanes
         return 300 + 40 * k * (1 + math.log(max(length / k, 1))) + length / self.lanes
 
+    def _network(self, topk: TopK) -> Method:
+        """Small integers would lose all their bits to their positions."""
+        k, length = self.estimate(topk.k), self.volume(topk.over)
+        pays = topk.dtype.is_floating_point and k >= 3 and 4 * k <= length <= LONGEST_PACKED
+        return Method.PACKED if pays else Method.NETWORK
+
     def _selecting(
         self, bundle: Bundle, tile: Indexing, lane: Axis | None, method: Method
     ) -> float:
         assert bundle.topk
         k, rows = bundle.topk.k, self.volume(bundle.kept, tile)
         is_along_row = lane is None or lane is bundle.over[-1]
-        if method is Method.NETWORK:
+        if method.is_network:
             if lane not in bundle.kept or not is_static(k) or k > MOST_RANKS_IN_REGISTERS:
                 return math.inf
             rows = self.vectors(bundle.kept, tile, lane) * self.lanes

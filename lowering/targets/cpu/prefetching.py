@@ -7,6 +7,7 @@ from lowering.targets.cpu.costs import Costs
 
 AHEAD_BYTES = 6 << 10
 LARGE_BYTES = 1 << 20
+SMALL_BYTES = 64 << 10
 
 
 def lookahead(place: Place, tile: Indexing, order: Axes, costs: Costs) -> Size | None:
@@ -30,3 +31,20 @@ def lookahead(place: Place, tile: Indexing, order: Axes, costs: Costs) -> Size |
         elif stride != 0:
             return stride * min(ceil_div(AHEAD_BYTES, run_bytes), 16)
     return AHEAD_BYTES // itemsize
+
+
+def next_tile(place: Place, tile: Indexing, costs: Costs) -> Size | None:
+    """For a sweep that reads a small, dense tile again, and computes while memory would idle.
+
+    It asks for all that the first sweep of the next task is going to ask for.
+    """
+    index, itemsize = place.index, place.dtype.itemsize
+    if index.lookups or costs.volume(index.axes) * itemsize < LARGE_BYTES:
+        return None
+    count: Size = 1
+    for axis in sorted(index.strides, key=lambda axis: costs.estimate(index.stride(axis))):
+        if tile.extent(axis) != 1 and index.stride(axis) != count:
+            return None
+        count = normal(count * tile.extent(axis))
+    is_small = costs.estimate(count) * itemsize <= SMALL_BYTES
+    return count + AHEAD_BYTES // itemsize if is_small else None

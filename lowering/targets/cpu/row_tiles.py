@@ -87,7 +87,7 @@ def _wanted(
         lane, method = costs.choose(bundle, places, whole)
         read = [places[value] for value in needed(bundle.roots, places) if value in places]
         turned = {unit_axis(place, whole) for place in read if costs.transposes(place, whole, lane)}
-        if turned or method is Method.NETWORK:
+        if turned or (method and method.is_network):
             wanted |= dict.fromkeys([lane, *turned], SQUARE if per_row == 1 else costs.lanes)
         elif per_row > 1:
             cached = max(machine.cache_bytes // 16 // per_row // SQUARE, 1) * SQUARE

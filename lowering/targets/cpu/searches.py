@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowering.ir import Cutoff, TopK
+from lowering.ir import Cutoff, TopK, volume
 from lowering.ir.dtypes import NAMES
 from lowering.loops import State, Update, Window
 from lowering.sizes import Size, product
@@ -48,7 +48,7 @@ class Order:
 
 class Search(Accumulator):
     stage: TopK | Cutoff
-    header = "select.h"
+    headers: tuple[str, ...] = ("select.h",)
 
     @property
     def order(self) -> str:
@@ -104,6 +104,28 @@ class Network(Search):
         self.code(f"{self.order}_write_ranks({arguments});")
 
 
+class PackedNetwork(Search):
+    """Collects the rows, for a routine that reads them twice."""
+
+    headers = ("select.h", "lanes.h")
+
+    def start(self, state: State) -> None:
+        count = volume(self.stage.over) * self.costs.lanes
+        self.name = self.printer.reserve("lanes", NAMES[self.stage.dtype], count)
+
+    def update(self, update: Update) -> None:
+        assert update.positions
+        place = f"{self.name} + ({c_size(update.positions.access.offset)}) * LANES"
+        vector = self.vector(update.operands[0])
+        self.code(f"store_{NAMES[self.stage.dtype]}({place}, {vector}, LANES);")
+
+    def finish(self, *results: Window) -> None:
+        rows = f"{self.name}, {c_size(volume(self.stage.over))}, {self.stage.k}"
+        count = self.printer.lanes_in_use(results[0].mask)
+        stride = c_size(results[0].address.stride(self.stage.rank))
+        self.code(f"{self.order}_of_lanes({rows}, {count}, {self.pointers(results)}, {stride});")
+
+
 class PoolSearch(Search):
     is_small = False
 
@@ -151,7 +173,7 @@ class RowSearch(Search):
 
 
 class Sort(RowSearch):
-    header = "sort.h"
+    headers = ("sort.h",)
 
     def finish(self, *results: Window) -> None:
         memory = self.printer.reserve("words", "word", 2 * (self.stage.k + LARGEST_NETWORK))
@@ -162,7 +184,7 @@ class Sort(RowSearch):
 
 
 class CutoffSearch(RowSearch):
-    header = "cutoff.h"
+    headers = ("cutoff.h",)
 
     def finish(self, *results: Window) -> None:
         (row, budget, *weights), (axis,) = self.rows, self.stage.over
@@ -176,6 +198,7 @@ class CutoffSearch(RowSearch):
 SEARCHES: dict[Method, type[Search]] = {
     Method.BEST: Best,
     Method.NETWORK: Network,
+    Method.PACKED: PackedNetwork,
     Method.POOL: PoolSearch,
     Method.ROW: RowSearch,
     Method.SORT: Sort,
@@ -186,7 +209,9 @@ SEARCHES: dict[Method, type[Search]] = {
 def headers_for(accumulators: Iterable[Accumulator]) -> Iterator[tuple[str, dict[str, object]]]:
     """In the order to include them, each with the macros to define before it."""
     searches = [each for each in accumulators if isinstance(each, Search)]
-    needs = list(dict.fromkeys((Order.of(each.stage), each.header) for each in searches))
+    needs = list(
+        dict.fromkeys((Order.of(x.stage), header) for x in searches for header in x.headers)
+    )
     for key in dict.fromkeys(order.key for order, header in needs if header == "select.h"):
         yield "keys.h", {"KEY": key}
     for order in dict.fromkeys(order for order, _ in needs):

@@ -15,7 +15,7 @@ from lowering.schedule import Constraint, Indexing, Place, Sweep, Vector
 from lowering.schedule.bundles import Bundle, ending_with
 from lowering.schedule.places import ScratchLayout, gathered, memory_places, needed, unit_axis
 from lowering.targets.cpu.costs import Costs, Method
-from lowering.targets.cpu.prefetching import lookahead
+from lowering.targets.cpu.prefetching import lookahead, next_tile
 from lowering.targets.cpu.text import Narrowing, lane_type
 
 S = TypeVar("S", bound=Sweep)
@@ -147,10 +147,12 @@ class Staging:
         )
 
     def _prefetched(self, load: Load, place: Place, order: Axes) -> Place:
-        """Asks early for the large tensors that the task has not read yet."""
+        """Asks early for the large tensors that this task has not read yet, or the next will."""
         is_cached = load in self._fetched and self.costs.volume(order, self.tile) < MOST_CACHED
-        if is_cached or place.memory is not load.buffer:
+        if place.memory is not load.buffer:
             return place
+        if is_cached:
+            return replace(place, ahead=next_tile(place, self.tile, self.costs))
         self._fetched.add(load)
         return replace(place, ahead=lookahead(place, self.tile, order, self.costs))
 

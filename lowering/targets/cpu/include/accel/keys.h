@@ -2,6 +2,7 @@
 // kept in the order of their positions, so that ties go to the earliest.
 //
 // Included once for each KEY type in use. Arrays of keys have a vector of room past their end.
+#include "compress.h"
 #include "memory.h"
 
 #define K(name) PASTE(name##_, KEY)
@@ -38,7 +39,18 @@ static KEY K(find_floor)(KEY *keys, i64 count, i64 k, i64 enough) {
 // Keeps between k and `enough` of the best candidates. Returns how many, and sets their floor.
 static i64 K(keep_best)(KEY *keys, KEY *tags, i64 count, i64 k, i64 enough, KEY *floor) {
     const KEY bar = *floor = K(find_floor)(keys, count, k, enough);
-    i64 ties = k - (bar == ~WORST_KEY ? 0 : K(count_from)(keys, count, bar + 1)), kept = 0;
+    i64 kept = 0;
+    if (bar != WORST_KEY && K(count_from)(keys, count, bar) <= enough) {  // so all ties may stay
+        for (i64 i = 0; i < count; i += LANES) {
+            const KEYS some = K(load)(keys + i, LANES), their_tags = K(load)(tags + i, LANES);
+            const unsigned choice = bits(convert(some >= bar, vbool));
+            store_chosen(keys + kept, some, choice);
+            store_chosen(tags + kept, their_tags, choice);
+            kept += __builtin_popcount(choice);
+        }
+        return kept;
+    }
+    i64 ties = k - (bar == ~WORST_KEY ? 0 : K(count_from)(keys, count, bar + 1));
     for (i64 i = 0; i < count; i++) {
         KEY key = keys[kept] = keys[i];
         tags[kept] = tags[i];

@@ -198,19 +198,14 @@ static __attribute__((unused)) void O(of_row)(
     i64 fetched = 0;
     for (i64 start = 0; start < length; start += 2 * LANES) {
         const VALUES bar = E(splat)(pool.bar);
-        uint64_t passing = 0;
+        i64 count = pool.count;
         FOR_LANES(i, least(2 * LANES, length - start), {
             unsigned lanes = O(passing)(E(load)(row + start + i, n), bar) & ((1 << n) - 1);
-            passing |= (uint64_t)lanes << i;
+            store_chosen(tags + count, convert(LANE_NUMBERS + (i32)(start + i), KEYS), lanes);
+            count += __builtin_popcount(lanes);
             __builtin_prefetch(row + length + start + i);  // most often the next row
         });
-        // The first few are written whether they exist or not, which saves an erratic branch.
-        KEY *next = tags + pool.count;
-        pool.count += __builtin_popcountll(passing);
-        do {
-            UNROLLED for (int i = 0; i < 4; i++, passing &= passing - 1)
-                *next++ = start + __builtin_ctzll(passing | 1ull << 63);
-        } while (passing);
+        pool.count = count;
         if (pool.count > ROOM(k) - 3 * LANES) {
             O(pool_fetch)(&pool, row, fetched);
             O(pool_thin)(&pool);
