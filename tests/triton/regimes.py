@@ -200,6 +200,16 @@ def neighbours(x, at, new):
     return x.index_add(0, at, new), x.scatter_reduce(0, into, new / new.abs().clamp(max=1), "amin")
 
 
+def nucleus(logits):
+    ordered, order = logits.sort(descending=True, stable=True)
+    dropped = ordered.softmax(-1).cumsum(-1) > 0.7654
+    return logits.masked_fill(dropped.scatter(1, order, dropped), -INF)
+
+
+def peaked_and_flat(length):
+    return torch.stack([3 * torch.randn(length), whole(length), torch.zeros(length)])
+
+
 def ranked(rank):
     return lambda x: x.kthvalue(rank).values
 
@@ -230,6 +240,13 @@ REGIMES = {
         lambda: (whole(300, 20), torch.randint(300, (400,)), whole(400, 20, bound=99)),
     ),
     "cutoff": Regime("resident bisection", ranked(300), rows(700), quick=False),
+    "nucleus": Regime("streamed buckets", nucleus, lambda: (peaked_and_flat(9001),), quick=False),
+    "nucleus_of_few_rows": Regime(
+        "split, resident sort, resident, resident bisection, split, resident",
+        nucleus,
+        lambda: (peaked_and_flat(33001)[::2],),
+        quick=False,
+    ),
     "cutoff_of_long_rows": Regime("streamed buckets", ranked(4000), rows(9001), quick=False),
     "short_rows": Regime("resident rounds", top(6), rows(100)),
     "short_rows_of_int64": Regime("resident rounds", top(6, False), rows(100, torch.int64)),

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from lowering.ir import TopK
-from lowering.schedule.sorting import counting, long_sort, merging, sort_long_rows
+from lowering.ir import Cutoff, TopK
+from lowering.schedule.sorting import counting, cutoffs, long_sort, merging, sort_long_rows
 from tests.harness import check, explain
 from tests.interpreted import InterpretedTarget
+from tests.test_samplers import ascending, both_per_row, kth_of_each_row, logits, settings
 from tests.triton.regimes import hard_rows, ordered, whole
 
 
@@ -15,8 +16,14 @@ def in_runs(monkeypatch):
     schedule = InterpretedTarget.schedule
 
     def sorted_in_runs(target, kernel, sizes):
-        ranks = [stage.rank for stage in kernel.stages if isinstance(stage, TopK)]
+        ranks = [stage.rank for stage in kernel.stages if isinstance(stage, TopK) and stage.rank]
         lists = sort_long_rows(kernel, ranks[0], sizes) if ranks else [[kernel]]
+        if any(isinstance(stage, Cutoff) for stage in kernel.stages):
+            first, weighing, search, rest = cutoffs.cut_off_in_runs(kernel, sizes)
+            launches = [
+                x for each in (*first, weighing, search) for x in schedule(target, each, sizes)
+            ]
+            return launches + sorted_in_runs(target, rest, sizes)
         return [x for kernels in lists for each in kernels for x in schedule(target, each, sizes)]
 
     monkeypatch.setattr(InterpretedTarget, "schedule", sorted_in_runs)
@@ -59,6 +66,15 @@ def test_a_row_that_outgrows_its_merges_gets_a_new_plan(in_runs):
     calls = [(hard_rows(length),) for length in (150, 250, 300)]
     trace = check(ordered(descending=True), *calls, target="ir", exact=True, dynamic=True)
     assert len(trace.plans) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [ascending, both_per_row, kth_of_each_row])
+def test_cutoffs_in_runs(in_runs, fn, monkeypatch):
+    monkeypatch.setattr(merging, "RUN", 64)
+    monkeypatch.setattr(cutoffs, "LONGEST_BLOCK", 8)
+    trace = check(fn, (logits(), *settings()), target="ir", exact=True)
+    assert any("candidates" in launch.source for launch in trace.ran)
 
 
 def test_only_few_keys_are_sorted_at_any_length():

@@ -2,8 +2,8 @@
 
 import torch
 
-from lowering.ir import SUM, Axis, Cast, Index, Iota, Kernel, Load, Reduce, Scan, Value, volume
-from lowering.schedule.sorting.long_sort import LongSort, apply, counter
+from lowering.ir import SUM, Axis, Cast, Index, Iota, Kernel, Reduce, Scan, Value, volume
+from lowering.schedule.sorting.long_sort import LongSort, apply, counter, lookup
 from lowering.schedule.split import store_densely
 from lowering.sizes import ceil_div, exact_quotient, least
 
@@ -29,11 +29,10 @@ def by_counting(sort: LongSort) -> list[Kernel]:
     )
 
     cell = Axis(volume((bins, part)), "cells")
-    counted = Load(counts.buffer, Index.flat((*sort.rows, cell)))
+    counted = sort.load(counts.buffer, Index.of(cell))
     starts = store_densely(apply("sub", Scan((cell,), counted, "add"), counted), (*sort.rows, cell))
 
-    own_cell = Index.of(Cast(bin_of(own), torch.int64)) * part.size + Index.of(part)
-    start = Load(starts.buffer, Index.flat(sort.rows) * cell.size + own_cell)
+    start = sort.load(starts.buffer, lookup(bin_of(own)) * part.size + Index.of(part))
     is_earlier = apply("lt", counter(other), counter(own))
     before = count(apply("and", apply("eq", bin_of(other), bin_of(own)), is_earlier))
     position = Index({part: PART, own: 1})

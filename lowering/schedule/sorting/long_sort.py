@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,20 +10,22 @@ import torch
 from lowering.ir import (
     Axes,
     Axis,
+    Buffer,
     Cast,
     Const,
     Index,
     Iota,
     Kernel,
+    Load,
     Map,
     Store,
     TopK,
     Value,
     ordered,
-    stages_used,
-    walk,
+    volume,
     without,
 )
+from lowering.ir.dtypes import held_by
 from lowering.ir.folds import cast
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import without_broadcasts
@@ -38,6 +41,7 @@ PART = 4096  # elements, of the pass that finds what the keys need of their whol
 class LongSort:
     kernel: Kernel
     topk: TopK
+    rows: Axes
     keys: Value  # its operand, with no pass over the row left in it
 
     @staticmethod
@@ -50,18 +54,8 @@ class LongSort:
         is_followed = any(_over(value) for value in after_topk(kernel, topk) if value is not topk)
         if is_followed or any(set(store.axes) != set(topk.axes) for store in kernel.stores):
             raise Refusal("only elementwise work can follow a long sort in its kernel")
-        before, keys = [], topk.value
-        whole = replace(kernel, stores=(store_densely(keys, keys.axes),))
-        if stages_used([keys]) and can_split(whole, topk.over[0]):
-            *before, whole = split(whole, topk.over[0], ceil_div(sizes.hint(topk.k), PART), sizes)
-            keys = without_broadcasts(whole).stores[0].value
-        if any(_over(value) & set(topk.over) for value in walk([keys])):
-            raise Refusal("each part of a long sort would go through the whole row")
-        return before, LongSort(kernel, topk, keys)
-
-    @property
-    def rows(self) -> Axes:
-        return without(self.topk.value.axes, self.topk.over)
+        before, (keys,) = passes_apart(kernel, [topk.value], topk.over, sizes)
+        return before, LongSort(kernel, topk, without(topk.value.axes, topk.over), keys)
 
     @property
     def length(self) -> Size:
@@ -74,6 +68,11 @@ class LongSort:
         flat = next(iter(position.lookups), None) or Iota(position)
         return at_positions(self.keys, unflattened(flat, over))
 
+    def load(self, buffer: Buffer, place: Index) -> Load:
+        """From the row's own part of what an earlier launch stored."""
+        starts = Index.offset(map(Index.of, self.rows), buffer.strides[: len(self.rows)])
+        return Load(buffer, starts + place)
+
     def launch(self, stores: list[Store], *shared: Axis) -> Kernel:
         """A kernel whose programs share out the rows, and these axes."""
         return Kernel(tuple(stores), ordered((*self.rows, *shared)), self.kernel.origins)
@@ -83,8 +82,21 @@ class LongSort:
         assert self.topk.rank
         found = dict.fromkeys(self.kernel.results_of(self.topk), cast(position, torch.int64))
         known = Rewriter(change=(found | {self.topk: key}).get)
-        at = {self.topk.rank: Index.of(cast(rank, torch.int64))}
+        at = {self.topk.rank: lookup(rank)}
         return [at_positions(known(store), at) for store in self.kernel.stores]
+
+
+def passes_apart(
+    kernel: Kernel, values: Sequence[Value], over: Axes, sizes: Sizes
+) -> tuple[list[Kernel], list[Value]]:
+    """Kernels for what the values need of a whole row, and the values from what those leave."""
+    whole = replace(kernel, stores=tuple(store_densely(x, x.axes) for x in values))
+    before: list[Kernel] = []
+    if whole.stages and not whole.scans and can_split(whole, over[0]):
+        *before, whole = split(whole, over[0], ceil_div(sizes.hint(volume(over)), PART), sizes)
+    if any(_over(value) & set(over) for value in whole.values):
+        raise Refusal("each part of a long sort would go through the whole row")
+    return before, [store.value for store in without_broadcasts(whole).stores]
 
 
 def _over(value: Value) -> set[Axis]:
@@ -97,10 +109,14 @@ def apply(op: str, *operands: Value | Size) -> Value:
 
     def lifted(operand: Value | Size) -> Value:
         if isinstance(operand, int | float):
-            return Const(operand, dtype)
+            return Const(held_by(operand, dtype), dtype)
         return operand if isinstance(operand, Value) else Cast(Iota(Index(constant=operand)), dtype)
 
     return Map(op, tuple(map(lifted, operands)))
+
+
+def lookup(place: Value) -> Index:
+    return Index.of(cast(place, torch.int64))
 
 
 def counter(axis: Axis) -> Value:

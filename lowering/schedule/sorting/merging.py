@@ -16,15 +16,15 @@ from lowering.ir import (
     Index,
     Iota,
     Kernel,
-    Load,
     Positions,
     Reduce,
+    TopK,
     Value,
     volume,
 )
 from lowering.ir.dtypes import extremes
 from lowering.refusal import Refusal
-from lowering.schedule.sorting.long_sort import LongSort, apply, counter
+from lowering.schedule.sorting.long_sort import LongSort, apply, counter, lookup
 from lowering.schedule.split import store_densely
 from lowering.sizes import Sizes, ceil_div, exact_quotient, is_static, power_of_two
 
@@ -37,7 +37,7 @@ FEW_SEARCHES = 1 << 22  # which take less time than another launch
 def by_merging(sort: LongSort, sizes: Sizes) -> list[Kernel]:
     if not sizes.at_most(sort.length, LONGEST_ROW):
         raise Refusal(f"a sort of more than {LONGEST_ROW:,} values is faster in eager")
-    kernels, run = [_sorted_runs(sort)], RUN
+    kernels, run = [_first_kernel(sort)], RUN
     *earlier, last = _fans(sort, sizes)
     for fan in earlier:
         kernels.append(_Merge(sort, kernels[-1].outputs, run).into_longer_runs(fan))
@@ -50,8 +50,11 @@ def is_small(sort: LongSort, sizes: Sizes) -> bool:
     return sizes.hint(volume(sort.topk.axes) * ceil_div(sort.length, RUN)) <= FEW_SEARCHES
 
 
-def _sorted_runs(sort: LongSort) -> Kernel:
-    """The last run is filled up with what comes after every element."""
+def sorted_runs(sort: LongSort) -> tuple[Axis, TopK, Value]:
+    """The axis of the runs, their values, and those values' positions in the row.
+
+    The last run is filled up with what comes after every element.
+    """
     topk, number = sort.topk, Axis(ceil_div(sort.length, RUN), "runs")
     within, rank = Axis(RUN, "run"), Axis(RUN, "rank")
     position = Index({number: RUN, within: 1})
@@ -63,11 +66,18 @@ def _sorted_runs(sort: LongSort) -> Kernel:
         last = math.nan if is_nan_last else extremes(topk.dtype)[not topk.largest]
         keys = apply("where", apply("lt", Iota(position), sort.length), keys, last)
     values = replace(topk, over=(within,), value=keys, rank=rank, bound=None)
-    columns: list[Value] = [values]
-    if any(isinstance(result, Positions) for result in sort.kernel.results_of(topk)):
-        positions = apply("add", Positions(values), Iota(Index({number: RUN})))
-        columns.append(Cast(positions, torch.int32))
-    return sort.launch([store_densely(x, (*sort.rows, number, rank)) for x in columns], number)
+    positions = apply("add", Positions(values), Iota(Index({number: RUN})))
+    return number, values, Cast(positions, torch.int32)
+
+
+def _first_kernel(sort: LongSort) -> Kernel:
+    number, values, positions = sorted_runs(sort)
+    assert values.rank
+    has_positions = any(isinstance(x, Positions) for x in sort.kernel.results_of(sort.topk))
+    columns = [values, positions] if has_positions else [values]
+    return sort.launch(
+        [store_densely(x, (*sort.rows, number, values.rank)) for x in columns], number
+    )
 
 
 def _fans(sort: LongSort, sizes: Sizes) -> list[int]:
@@ -91,13 +101,13 @@ class _Merge:
     def into_longer_runs(self, fan: int) -> Kernel:
         rows, element = self.sort.rows, Axis(self.sort.length, "element")
         place = Index.flat(rows) * element.size + Index.of(self._place(element, fan))
-        loaded = (self._load(column, Index.of(element)) for column in self.columns)
+        loaded = (self.sort.load(column, Index.of(element)) for column in self.columns)
         stores = [replace(store_densely(each, (*rows, element)), index=place) for each in loaded]
         return self.sort.launch(stores, element)
 
     def into_results(self, fan: int) -> Kernel:
         element = Axis(self.sort.length, "element")
-        key, position = (self._load(self.columns[i], Index.of(element)) for i in (0, -1))
+        key, position = (self.sort.load(self.columns[i], Index.of(element)) for i in (0, -1))
         stores = self.sort.results(key, position, self._place(element, fan))
         return self.sort.launch(stores, element)
 
@@ -111,43 +121,42 @@ class _Merge:
         is_earlier = apply("lt", others, own)
         skipping_own = apply("where", is_earlier, others, apply("add", others, 1))
         start = apply("mul", apply("add", first, skipping_own), self.run)
-        key = self._load(self.columns[0], Index.of(element))
-        before = self._count_before(key, is_earlier, start)
+        key = self.sort.load(self.columns[0], Index.of(element))
+        before = count_before(self.sort, self.columns[0], self.run, start, key, is_earlier)
         total = Reduce((other,), before, SUM) if fan > 2 else before
         return Cast(
             apply("add", apply("sub", position, apply("mul", own, self.run)), total), torch.int64
         )
 
-    def _count_before(self, key: Value, wins_ties: Value, start: Value) -> Value:
-        """In the run at `start`. One that the row cuts short goes on with its last element."""
-        sort, is_nan = self.sort.topk, apply("ne", key, key)
-        if sort.dtype.is_floating_point:  # NaN is found as what lies beyond infinity
-            beyond = math.inf if sort.largest == sort.nan_first else -math.inf
-            key = apply("where", is_nan, beyond, key)
-            takes_ties = apply("where", is_nan, not sort.nan_first, wins_ties)
+
+def count_before(
+    sort: LongSort, keys: Buffer, run: int, start: Value, key: Value, wins_ties: Value
+) -> Value:
+    """In the run at `start`. One that the row cuts short goes on with its last element."""
+    topk, is_nan = sort.topk, apply("ne", key, key)
+    if topk.dtype.is_floating_point:  # NaN is found as what lies beyond infinity
+        beyond = math.inf if topk.largest == topk.nan_first else -math.inf
+        key = apply("where", is_nan, beyond, key)
+        takes_ties = apply("where", is_nan, not topk.nan_first, wins_ties)
+    else:
+        takes_ties = wins_ties
+
+    def precedes(probe: Value) -> Value:
+        place = lookup(apply("minimum", probe, sort.length - 1))
+        met = sort.load(keys, place)
+        if topk.nan_first:
+            beats = apply("not", apply("le" if topk.largest else "ge", met, key))
         else:
-            takes_ties = wins_ties
+            beats = apply("gt" if topk.largest else "lt", met, key)
+        return apply("or", beats, apply("and", takes_ties, apply("eq", met, key)))
 
-        def precedes(probe: Value) -> Value:
-            place = Index.of(Cast(apply("minimum", probe, sort.k - 1), torch.int64))
-            met = self._load(self.columns[0], place)
-            if sort.nan_first:
-                beats = apply("not", apply("le" if sort.largest else "ge", met, key))
-            else:
-                beats = apply("gt" if sort.largest else "lt", met, key)
-            return apply("or", beats, apply("and", takes_ties, apply("eq", met, key)))
-
-        last, unsettled = apply("sub", start, 1), self.run + 1  # the last that is known to precede
-        while half := unsettled // 2:
-            probe = apply("add", last, half)
-            last, unsettled = apply("where", precedes(probe), probe, last), unsettled - half
-        if sort.dtype.is_floating_point:
-            ties = apply("add", start, -1 if sort.nan_first else self.run - 1)
-            is_at_end = apply("not", wins_ties) if sort.nan_first else wins_ties
-            last = apply("where", apply("and", is_nan, is_at_end), ties, last)
-        count = apply("sub", apply("minimum", apply("add", last, 1), sort.k), start)
-        return apply("maximum", count, 0)
-
-    def _load(self, column: Buffer, place: Index) -> Load:
-        starts = Index.offset(map(Index.of, self.sort.rows), column.strides[: len(self.sort.rows)])
-        return Load(column, starts + place)
+    last, unsettled = apply("sub", start, 1), run + 1  # the last that is known to precede
+    while half := unsettled // 2:
+        probe = apply("add", last, half)
+        last, unsettled = apply("where", precedes(probe), probe, last), unsettled - half
+    if topk.dtype.is_floating_point:
+        ties = apply("add", start, -1 if topk.nan_first else run - 1)
+        is_at_end = apply("not", wins_ties) if topk.nan_first else wins_ties
+        last = apply("where", apply("and", is_nan, is_at_end), ties, last)
+    count = apply("sub", apply("minimum", apply("add", last, 1), sort.length), start)
+    return apply("maximum", count, 0)

@@ -45,7 +45,7 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, role: Role) -> int:
     chosen, spread = selections(blocks), without(rows, blocks.rows)
     if any(row_length(cutoff, blocks) > LONGEST_RESIDENT_ROW for cutoff in cutoffs(blocks)):
         blocks.grow(columns, int(4096 * scale))
-        return _warps(blocks, per_thread=8, most=16)
+        return _warps(blocks, per_thread=16, most=8)
     if cutoffs(blocks):  # each round of a bisection waits for a sum, which few warps find soonest
         blocks.grow(columns, max(blocks.largest(), min(blocks.row_length, LONGEST_RESIDENT_ROW)))
         blocks.grow(() if chosen else rows, int(128 * scale))
@@ -71,13 +71,13 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, role: Role) -> int:
         blocks.grow(columns, blocks.row_length if fits else int(512 * warps * scale))
         blocks.grow(rows, int(512 * scale))
         return _warps(blocks, per_thread=32 if blocks.largest() <= 1024 else 16, most=16)
-    tile = 4096 if blocks.programs > gpu.processors else 8192  # a lone program needs more warps
-    blocks.grow(columns, blocks.row_length if blocks.row_length <= longest else int(tile * scale))
+    blocks.grow(columns, blocks.row_length if blocks.row_length <= longest else int(4096 * scale))
     if passes == 1 and (sharing := _sharing_an_operand(blocks, rows, columns)):
         blocks.grow(sharing, min(int(16384 * scale), _even_share(blocks, gpu)), most=16)
         return _warps(blocks, per_thread=64 if blocks.largest() > 4096 else 16, most=8)
     blocks.grow(rows, int(1024 * scale))
-    return _warps(blocks, per_thread=16 if blocks.largest() > 1024 else 8, most=16)
+    is_alone = blocks.programs <= gpu.processors  # so only its own warps hide its waits
+    return _warps(blocks, per_thread=8 if is_alone or blocks.largest() <= 1024 else 16, most=16)
 
 
 def within_threads(blocks: Blocks) -> Axes:

@@ -65,6 +65,7 @@ class TritonSchedule(Schedule):
     # How much of each axis a block holds. Those above 1 are the block's dimensions, in this order.
     blocks: dict[Axis, int] = field(default_factory=dict)
     methods: dict[Selection, Method] = field(default_factory=dict)
+    role: Role = Role.ANY
     warps: int = 4
     stages: int = 1  # tiles of a product that are loaded ahead
     precision: str = "ieee"
@@ -72,6 +73,11 @@ class TritonSchedule(Schedule):
     wide_tags: bool = False
     hints: tuple[int, ...] = ()  # the values of the kernel's symbols in the call that was planned
     alternatives: tuple[TritonSchedule, ...] = ()  # for the autotuner to try
+
+    @property
+    def needs_registers(self) -> bool:
+        """Whether ptxas might spill, to fit more programs on a processor."""
+        return bool(self.kernel.dots or self.methods) or self.role is Role.MERGE
 
     def arrange(self, phase: Phase) -> Pass:
         counting = (t for t, m in self.methods.items() if m in _SURVEYING and t in phase.members)

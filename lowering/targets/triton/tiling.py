@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from lowering.ir import Axis, Index, InRange, Kernel, TopK, scans_used, volume, without
+from lowering.ir import Axis, Cutoff, Index, InRange, Kernel, TopK, scans_used, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.schedule.screening import screen
 from lowering.schedule.sieve import sieve
 from lowering.schedule.sorting import sort_long_rows
+from lowering.schedule.sorting.cutoffs import cut_off_in_runs
+from lowering.schedule.sorting.merging import LONGEST_ROW
 from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Size, Sizes
 from lowering.targets.triton import chains, methods, products, reductions
@@ -23,6 +25,8 @@ MOST_PARTS = 1024
 SHORTEST_SPLIT = 1 << 15  # elements of one program; less takes no longer than a second launch
 SHORTEST_SPLIT_IN_THREE = 10 << 15  # a scan's totals, a reduction's parts, and their merge
 NARROW = (1 << 31) - (1 << 20)  # the largest int32 offset, with room for a block's padding
+# Past so many launches, cutoffs stay in one kernel, unless so few rows would be slower than eager.
+MOST_LAUNCHES, FEWEST_CUTOFFS = 6, 4
 TRIED_SCALES = (0.5, 2.0)
 LIMITS = FusionLimits(
     on_chip=1024,
@@ -54,10 +58,30 @@ def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role
             first, merges = sort_long_rows(kernel, topk.rank, sizes)
             launches = [launch for each in first for launch in _as_split(each, sizes, gpu)]
             return launches + [(each, Role.MERGE) for each in merges]
+    if launches := _with_cutoff_shared_out(kernel, sizes, gpu):
+        return launches
     if sieved := screen(kernel, sizes, longer_than=LIMITS.longest_row) or sieve(kernel, sizes):
         summary, selection = sieved
         return [(summary, Role.ANY), (selection, Role.CANDIDATES)]
     return _as_split(kernel, sizes, gpu)
+
+
+def _with_cutoff_shared_out(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role]]:
+    """The launches, if rows are so few that a program for each would leave the GPU idle."""
+    cutoff = next((stage for stage in kernel.stages if isinstance(stage, Cutoff)), None)
+    if not cutoff or kernel.dots or not set(cutoff.axes) <= set(kernel.rows):
+        return []
+    rows, length = sizes.hint(volume(cutoff.axes)), volume(cutoff.over)
+    is_long = sizes.hint(length) > SHORTEST_SPLIT and sizes.at_most(length, LONGEST_ROW)
+    if not is_long or 4 * rows > gpu.processors:
+        return []
+    try:
+        first, weighing, search, rest = cut_off_in_runs(kernel, sizes)
+    except Refusal:
+        return []
+    launches = [*((each, Role.ANY) for each in first), (weighing, Role.MERGE), (search, Role.ANY)]
+    launches += _launches(rest, sizes, gpu)
+    return launches if len(launches) <= MOST_LAUNCHES or rows <= FEWEST_CUTOFFS else []
 
 
 def _as_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[tuple[Kernel, Role]]:
@@ -163,6 +187,7 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, role: Role, scale: float) 
         units,
         blocks={axis: blocks[axis] for axis in order},
         methods=chosen,
+        role=role,
         warps=warps,
         stages=min(stages, default=1),
         precision="tf32" if gpu.tf32 else "ieee",
