@@ -23,7 +23,11 @@ def best(x, rows, n, k, words, largest, parts, width, group):
     for first in range(0, rows, 128 // parts):
         results, places = (values, k, k, words), (positions, k, k, 1)
         data = (x, n, n, words)
-        best_of_rows(results, places, data, new_counter(first), rows, largest, parts, width, group)
+        start = new_counter(first)
+        if group > 0:
+            best_of_rows(results, places, data, start, rows, largest, parts, width, group)
+        else:
+            best_of_parts(results, places, data, start, rows, largest, parts, width)
     return values, positions
 
 @nki.jit
@@ -37,7 +41,9 @@ def cutoff(x, budget, weight, rows, n, is_weighted, largest, parts, width):
     return values, positions
 """
 SOURCE = (
-    IMPORTS + definitions(library.__name__, "best_of_rows, cutoff_of_rows, new_counter") + KERNELS
+    IMPORTS
+    + definitions(library.__name__, "best_of_rows, best_of_parts, cutoff_of_rows, new_counter")
+    + KERNELS
 )
 
 
@@ -68,6 +74,7 @@ def test_it_is_in_nkis_subset():
         pytest.param(35, 70, 5, 4, 8, 1, id="several chunks and tiles"),
         pytest.param(9, 50, 41, 2, 8, 1, id="longer than a chunk"),
         pytest.param(9, 203, 8, 2, 8, 4, id="groups, the last one short"),
+        pytest.param(9, 45, 11, 4, 13, 0, id="a search in each part"),
     ],
 )
 def test_equals_a_stable_sort(nki_runtime, rows, n, k, parts, width, group, largest):
@@ -138,7 +145,7 @@ def test_a_kernel_is_cut_at_its_routine(fn, inputs, most_kernels, monkeypatch):
     )
     with conditions(cores=2):
         kernels = check(fn, *inputs()).kernels
-    assert sum("best_of_rows" in kernel.source for kernel in kernels) == 1
+    assert sum("first_row" in kernel.source for kernel in kernels) == 1
     assert len(kernels) <= most_kernels
 
 

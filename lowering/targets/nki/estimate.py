@@ -222,22 +222,16 @@ class Estimate:
         self._bytes[self._phase] += 4 * n * (stacked + bool(dot.groups))
 
     def _search(self, topk: TopK) -> None:
-        """Follows the library's routine, which searches the groups of a long row first."""
         layout, k = self.layout, topk.k
         n = layout.width(topk.over)
         searches = layout.width(topk.axes) // k
-        rounds = math.ceil(k / 8)
-
-        def scan(width: float) -> float:
-            one_round = 2 * max(width, costs.MIN_CYCLES) + costs.MIN_CYCLES
-            return width + rounds * (one_round + 3 * costs.INSTRUCTION_CYCLES)
-
-        cycles = min(scan(n), 2.5 * n + 2 * scan(math.sqrt(n * k)) + scan(k))
+        is_alone = self._times <= CORES and searches == 1
+        rounds, cycles = math.ceil(k / 8), search_cycles(n, k, is_alone)
         is_merged = bool(layout.looped(topk.over))
-        scans = (3 if cycles < scan(n) else 1) + is_merged
+        scans = (3 if cycles < _scan_cycles(n, k, is_alone) else 1) + is_merged
         repeats = searches * (3 if topk.dtype == torch.int32 else 1)
         instructions = scans * (12 + 4 * rounds) + 5 * math.ceil(n / 2048)
-        self._work(Engine.vector, repeats * (cycles + is_merged * scan(2 * k)))
+        self._work(Engine.vector, repeats * (cycles + is_merged * _scan_cycles(2 * k, k, is_alone)))
         self._work(Engine.scalar, repeats * 3 * n, repeats * instructions)
         self._bytes[None] += 8 * k * searches
         # Keys and columns, in the larger of the two searches; a merge also has its pool.
@@ -260,6 +254,18 @@ class Estimate:
     def _work(self, engine: Engine, cycles: float, instructions: int = 1) -> None:
         self._busy[engine] += self._times * costs.seconds(TRN2, engine, cycles)
         self._issued += self._times * instructions
+
+
+def search_cycles(n: int, k: int, is_alone: bool) -> float:
+    """Of the vector engine in library/topk.py, which searches the groups of a long row first."""
+    scans = (_scan_cycles(width, k, is_alone) for width in (math.sqrt(n * k), math.sqrt(n * k), k))
+    return min(_scan_cycles(n, k, is_alone), 2.5 * n + sum(scans))
+
+
+def _scan_cycles(n: float, k: int, is_alone: bool) -> float:
+    """Each instruction of a round waits for the last, unless other tiles fill the gaps."""
+    one_round = 2 * max(n, costs.MIN_CYCLES) + costs.MIN_CYCLES + 3 * costs.INSTRUCTION_CYCLES
+    return n + math.ceil(k / 8) * (one_round + is_alone * 5 * costs.RESULT_LATENCY_CYCLES)
 
 
 def _computed_in(phase: Phase) -> list[Value]:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 
-from lowering.ir import Axes, Axis, Cutoff, Kernel, TopK
+from lowering.ir import Axes, Axis, Cutoff, Kernel, TopK, volume
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
 from lowering.schedule import Constraint, Placement, Tiling
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.sizes import Sizes
-from lowering.targets.nki.chips import CHIPS
+from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.costs import LAUNCH_SECONDS
 from lowering.targets.nki.cutting import cut_at
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
@@ -25,9 +25,12 @@ from lowering.targets.nki.layout import TileLayout, layouts
 from lowering.targets.nki.routines import routine_for
 from lowering.targets.nki.schedule import NkiSchedule, Rolled, final_placement, schedule_of
 
-LIMITS = FusionLimits(on_chip=1024, enough_rows=2, small_work=1 << 16, chains_products=True)
+LIMITS = FusionLimits(
+    on_chip=1024, enough_rows=2, small_work=1 << 16, chains_products=True, scatters_as_rows=True
+)
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
-LARGE_K = 64  # up to here, searching for eight at a time always wins
+LARGE_K = 64  # beyond it, a routine may be worth sending the scores through memory
+_SMALL_K = 8  # which takes one search
 _WIDTHS_TRIED = 4
 
 
@@ -43,9 +46,10 @@ def plan(kernel: Kernel, sizes: Sizes) -> list[NkiSchedule]:
 
 def _fastest(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Launch]:
     def plans() -> Iterator[Callable[[], list[_Launch]]]:
+        yield partial(_printed, [kernel], sizes, spans)
         if (number := _stage_for_a_routine(kernel)) is not None:
             yield partial(_around_routine, kernel, number, sizes, spans)
-        for kernels in ([kernel], *splits(kernel, sizes)):
+        for kernels in splits(kernel, sizes):
             yield partial(_printed, kernels, sizes, spans)
 
     return _best_of(plans())
@@ -71,19 +75,22 @@ def _seconds(launches: list[_Launch]) -> float:
 
 
 def _stage_for_a_routine(kernel: Kernel) -> int | None:
-    """A cutoff needs one. A topk may gain by one, though its scores then go through memory."""
-    numbered = list(enumerate(kernel.stages))
-    cutoffs = (number for number, stage in numbered if isinstance(stage, Cutoff))
-    sorts = (
-        number
-        for number, stage in numbered
-        if isinstance(stage, TopK) and stage.k > (1 if stage.dtype == torch.int64 else LARGE_K)
-    )
-    return next(chain(cutoffs, sorts), None)
+    """The first that needs one, or else the first topk that may gain by one."""
+    least = _SMALL_K if volume(kernel.rows) <= PARTITIONS else LARGE_K
+    stages = kernel.stages
+    chosen = [stage for stage in stages if isinstance(stage, Cutoff)]
+    chosen += [s for s in stages if isinstance(s, TopK) and (s.k > least or _is_beyond_search(s))]
+    return stages.index(chosen[0]) if chosen else None
+
+
+def _is_beyond_search(topk: TopK) -> bool:
+    return topk.k > (1 if topk.dtype == torch.int64 else LARGE_K)
 
 
 def _around_routine(kernel: Kernel, number: int, sizes: Sizes, spans: Spans) -> list[_Launch]:
     before, alone, after = cut_at(kernel, number)
+    if before and isinstance(stage := kernel.stages[number], TopK) and not _is_beyond_search(stage):
+        raise Refusal("the scores would go through memory")
     launches = _fastest(before, sizes, spans) if before else []
     spans = launches[-1].spans if launches else spans
     routine = routine_for(alone, spans)

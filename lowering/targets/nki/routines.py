@@ -15,8 +15,9 @@ from lowering.refusal import Refusal
 from lowering.schedule import Placement
 from lowering.sizes import Sizes
 from lowering.targets.nki import costs
-from lowering.targets.nki.chips import CORES, PARTITIONS, TRN2, Engine
+from lowering.targets.nki.chips import CORES, MAX_SEARCH_WIDTH, PARTITIONS, TRN2, Engine
 from lowering.targets.nki.cutting import Selection, rows_of
+from lowering.targets.nki.estimate import search_cycles
 from lowering.targets.nki.instruction_selection import Spans
 from lowering.targets.nki.instructions import words
 from lowering.targets.nki.integers import EXACT, NO_INT64
@@ -28,7 +29,7 @@ from lowering.targets.nki.text import call
 _WORD_BITS = 29  # as in library/keys.py
 # In elements of a partition, so that all fits trn1's SBUF.
 _WIDEST_CHUNK = 4096  # of up to two words
-_WIDEST_GROUPED = 16384
+_MOST_SEARCHED = 512
 _CUTOFF_CHUNK, _CUTOFF_WORDS = 1024, 3 * 8192
 _PACKING_PASSES = 24
 _MOST_TILES_UNROLLED = 2
@@ -38,9 +39,10 @@ class Tiles(NamedTuple):
     """How a routine cuts its rows, and the time that it would take."""
 
     seconds: float
+    routine: str
     parts: int
     width: int
-    group: int = 1
+    group: int = 0  # for the routine that has groups
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,16 +69,14 @@ class RoutineSchedule(NkiSchedule):
         results = [self._tensor(buffer, stage.k, stage.k) for buffer in self.kernel.outputs]
         operands = [self._operand(value) for value in stage.operands]
         options = {"rows": rows, "largest": stage.largest, "parts": tiles.parts}
-        options |= {"width": tiles.width}
+        options |= {"width": tiles.width} | ({"group": tiles.group} if tiles.group else {})
         if isinstance(stage, Cutoff):
-            routine, operands = "cutoff_of_rows", [*operands[:2], f"[{''.join(operands[2:])}]"]
-        else:
-            routine, options = "best_of_rows", options | {"group": tiles.group}
+            operands = [*operands[:2], f"[{''.join(operands[2:])}]"]
         settings = {name: str(value) for name, value in options.items()}
         count = math.ceil(rows / height)
         trips = f"({count} + cores - 1) // cores"
         step = [
-            call(routine, *results, *operands, "first_row", **settings),
+            call(tiles.routine, *results, *operands, "first_row", **settings),
             call("advance", "first_row", f"{height} * cores"),
         ]
         loop = [f"for _ in range({trips}):", *(f"    {line}" for line in step)]
@@ -117,8 +117,8 @@ def routine_for(kernel: Kernel, spans: Spans) -> RoutineSchedule:
     def inside(buffer: Buffer) -> Buffer:
         return replace(buffer, dtype=torch.int32) if buffer in {**spans, **found} else buffer
 
-    options = _sorts if isinstance(stage, TopK) else _bisections
-    if not (tiles := min(options(stage, inside(keys)), default=None)):
+    ways = (_sorts, _searches) if isinstance(stage, TopK) else (_bisections,)
+    if not (tiles := min((x for way in ways for x in way(stage, inside(keys))), default=None)):
         raise Refusal(f"a row of {n} values and their weights does not fit in SBUF")
     stores = tuple(replace(store, buffer=inside(store.buffer)) for store in kernel.stores)
     placement = Placement(replace(kernel, stores=stores))
@@ -139,19 +139,35 @@ def _sorts(topk: Selection, keys: Buffer) -> Iterator[Tiles]:
             if parts * width < k and (parts, width) != (PARTITIONS, widest):
                 continue
             trips = math.ceil(rows * parts / PARTITIONS / CORES)
-            yield Tiles(trips * _network_seconds(n, k, parts, width, count), parts, width)
+            seconds = _network_seconds(n, k, parts, width, count)
+            yield Tiles(trips * seconds, "best_of_rows", parts, width, group=1)
             is_grouped = keys.dtype.is_floating_point and n <= EXACT // 2 and k <= parts * width
-            most = min(width, _WIDEST_GROUPED // width, n // k) if is_grouped else 1
+            most = min(width, MAX_SEARCH_WIDTH // width, n // k) if is_grouped else 1
             for group in _powers_of_two(4, most):
                 seconds = _network_seconds(math.ceil(n / group), k, parts, width, 2)
                 seconds += _network_seconds(k * group, k, parts, width, count)
                 seconds += _vector_seconds(4 * max(n // parts, width * group))
                 seconds += math.ceil(k / parts) * costs.DMA_ISSUE_SECONDS
-                yield Tiles(trips * seconds, parts, width, group)
+                yield Tiles(trips * seconds, "best_of_rows", parts, width, group)
 
 
-def _network_seconds(n: int, k: int, parts: int, width: int, count: int) -> float:
-    """For one tile of rows, whose elements have `count` words."""
+def _searches(topk: Selection, keys: Buffer) -> Iterator[Tiles]:
+    rows, n, k = volume(rows_of(topk)), volume(topk.over), topk.k
+    is_searchable = keys.dtype.is_floating_point or keys.dtype.itemsize <= 2
+    for parts in _powers_of_two(2, PARTITIONS if is_searchable and k <= _MOST_SEARCHED else 0):
+        if k <= (width := math.ceil(n / parts)) <= MAX_SEARCH_WIDTH:
+            kept = _next_power_of_two(k)
+            seconds = _network_seconds(parts * kept, k, parts, kept, _words(topk, keys), True)
+            seconds += _vector_seconds(search_cycles(width, k, is_alone=True))
+            seconds += costs.dma_seconds(TRN2, PARTITIONS * width * keys.dtype.itemsize)
+            trips = math.ceil(rows * parts / PARTITIONS / CORES)
+            yield Tiles(trips * seconds, "best_of_parts", parts, width)
+
+
+def _network_seconds(
+    n: int, k: int, parts: int, width: int, count: int, is_sorted: bool = False
+) -> float:
+    """For one tile of rows, whose elements have `count` words. Its blocks may come sorted."""
     wait = costs.RESULT_LATENCY_CYCLES / TRN2.vector_hz
     instructions = 2 if count == 1 else 4 * count - 1
     in_columns = instructions * _vector_seconds(width // 2) + count * wait
@@ -159,13 +175,15 @@ def _network_seconds(n: int, k: int, parts: int, width: int, count: int) -> floa
     chunk_bits, kept_bits = (parts * width).bit_length() - 1, (k - 1).bit_length()
 
     def exchange(bit: int) -> float:
-        return in_columns if 2**bit < width else in_parts
+        transfers = count * PARTITIONS * width // 2**bit if 2**bit >= 32 * width else 0
+        return in_columns if 2**bit < width else in_parts + transfers * costs.DMA_ISSUE_SECONDS
 
     def merge(bits: int) -> float:
         return sum(map(exchange, range(bits))) + count * (_vector_seconds(width // 2) + wait)
 
     chunks = math.ceil(n / (parts * width))
-    seconds = _PACKING_PASSES * _vector_seconds(width) + sum(map(merge, range(1, kept_bits + 1)))
+    seconds = _PACKING_PASSES * _vector_seconds(width)
+    seconds += 0 if is_sorted else sum(map(merge, range(1, kept_bits + 1)))
     seconds = chunks * seconds + (chunks - 1) * (in_parts + merge(kept_bits))
     return seconds + sum(exchange(bit) + merge(kept_bits) for bit in range(kept_bits, chunk_bits))
 
@@ -180,7 +198,7 @@ def _bisections(cutoff: Selection, keys: Buffer) -> Iterator[Tiles]:
             bits, trips = _bits(cutoff, keys), math.ceil(rows * parts / PARTITIONS / CORES)
             seconds = (bits + _PACKING_PASSES) * chunks * _vector_seconds(width)
             seconds += bits * (_vector_seconds(width) + 12 * _vector_seconds(1))
-            yield Tiles(trips * seconds, parts, width)
+            yield Tiles(trips * seconds, "cutoff_of_rows", parts, width)
 
 
 def _bits(stage: Selection, keys: Buffer) -> int:
@@ -198,7 +216,7 @@ def _load_of(operand: Value) -> Load:
     return load
 
 
-def _vector_seconds(cycles: int) -> float:
+def _vector_seconds(cycles: float) -> float:
     return costs.seconds(TRN2, Engine.vector, cycles)
 
 

@@ -2,7 +2,7 @@
 
 A tile holds `128 // parts` rows, and `parts * width` elements of each: a chunk. Each chunk is
 sorted in blocks of k, rounded up to a power of two. The better half of two blocks is bitonic, so
-merging it costs little. Nothing depends on the data, and nothing is gathered within SBUF.
+merging it costs little. No step depends on the data, and the network gathers nothing within SBUF.
 
 With `group` above 1 the network runs twice, on far fewer elements: first on the best of each
 `group` neighbours, and then on the members of the k groups that won, which DMA fetches again.
@@ -29,7 +29,7 @@ from lowering.targets.nki.library.parts import (
     spread_rows,
     store_chunk,
 )
-from lowering.targets.nki.library.topk import best_of_groups, fill_with_worst
+from lowering.targets.nki.library.topk import best_of_groups, fill_with_worst, topk_into
 
 Words = list[nl.NkiTensor]
 
@@ -71,6 +71,40 @@ def best_of_rows(
             words = element_words(data, spread, start, width, largest)
         best = _with_chunk(best, words, k, spread)
     _store_best(values, positions, _best_block(best, k, spread), 0, n, spread, largest)
+
+
+def best_of_parts(
+    values: Rows,
+    positions: Rows,
+    data: Rows,
+    first_row: nl.NkiTensor,
+    rows: int,
+    largest: bool,
+    parts: int,
+    width: int,
+) -> None:
+    """As `best_of_rows`, where one chunk holds the rows and k is moderate. `width` is any number.
+
+    Each partition finds its own best, eight at a time, and the network only merges them.
+    """
+    spread, n, k = spread_rows(first_row, rows, parts), data[2], 2 ** bits_for(values[2])
+    tile, first = nl.ndarray((128, width), data[0].dtype), nl.ndarray((128, 1), nl.float32)
+    fill_with_worst(tile, largest)
+    load_chunk(tile, data, spread, 0)
+    best, places = nl.ndarray((128, k), tile.dtype), nl.ndarray((128, k), nl.int32)
+    nisa.memset(best, 0)
+    nisa.memset(places, n)
+    topk_into(best[:, 0 : values[2]], places.view(nl.uint32)[:, 0 : values[2]], tile, largest)
+    nisa.tensor_scalar(first, spread[1], nl.multiply, float(width))
+    nisa.tensor_scalar(places, places, nl.add, first)
+    is_padding = nl.ndarray((128, k), nl.uint8)
+    nisa.tensor_scalar(is_padding, places, nl.greater_equal, float(n))
+    words = to_words(best, places, is_padding, n, largest)
+    for word in words:  # odd blocks have to descend
+        backwards = nl.ndarray((128, k), nl.float32)
+        nisa.tensor_copy(backwards, word.ap([[k, 128], [-1, k]], offset=k - 1))
+        nisa.tensor_copy_predicated(word, backwards, spread[3][0].view(nl.uint32).broadcast(1, k))
+    _store_best(values, positions, _best_block(words, k, spread), 0, n, spread, largest)
 
 
 def _with_chunk(best: Words, words: Words, k: int, spread: Spread) -> Words:
