@@ -94,7 +94,7 @@ class _Planner:
         if in_lanes:
             is_far = self.costs.volume(theirs.axes) > self.machine.cache_bytes // 4
             plan = replace(plan, is_narrow=lies_along(theirs, dot, side))
-            plan = replace(plan, fetches_scalars=is_far and lies_along(theirs, dot, dot.over[0]))
+            plan = replace(plan, fetches_scalars=is_far and plan.reads_scalars_in_place(dot))
         elif not is_second and (
             thin := thin_product(dot, plan, memory_places(self.kernel), self.costs)
         ):

@@ -59,8 +59,12 @@ INLINE void P(block)(const product p, i64 row, streams *ahead, const int rows, c
         UNROLLED for (int i = 0; i < p.bytes_ahead; i += 64)
             __builtin_prefetch(early + stream * ahead->gap + i, 0, 2);
         early += (p.bytes_ahead + STREAMS - 1) / STREAMS;
-        // The next block's rows take turns, so that each is asked for once in a line.
-        if (p.fetches_scalars)
+        // Scalars that lie along the rows are asked for a whole depth ahead. Otherwise the next
+        // block's rows take turns, so that each is asked for once in a line.
+        if (p.fetches_scalars && p.row_stride == 1)
+            UNROLLED for (int i = 0; i < TURN; i++)
+                __builtin_prefetch(scalars + (p.depth + i) * stride, 0, 2);
+        else if (p.fetches_scalars)
             UNROLLED for (int i = 0; i < (rows + STREAMS - 1) / STREAMS; i++)
                 __builtin_prefetch(scalars + (rows + STREAMS * i + stream) * p.row_stride, 0, 2);
         UNROLLED for (int i = 0; i < TURN; i++, scalars += stride, panel += p.panel_stride)
