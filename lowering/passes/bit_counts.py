@@ -17,7 +17,7 @@ from lowering.ir import Cast, Const, Kernel, Map, Value
 from lowering.ir.dtypes import arithmetic_type, extremes
 from lowering.ir.rewrite import Rewriter
 
-FEWEST_BITS = 4  # below which the shifts and masks are as cheap
+FEWEST_BITS = 8  # below which the shifts and masks are as cheap
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,71 @@
+"""Quantised weights and codes on every target. The data are whole numbers, so sums are exact."""
+
+import pytest
+import torch
+
+from tests.harness import check, explain
+from tests.quantised import (
+    bytes_of,
+    int4_linear,
+    levels_linear,
+    nearest,
+    nearest_by_table,
+    scanned,
+    words_product,
+)
+
+
+def signed(*shape):
+    return bytes_of(*shape, dtype=torch.int8)
+
+
+def whole(*shape):
+    return torch.randint(-4, 5, shape).float()
+
+
+CASES = {
+    "int_mm": lambda rows: (torch._int_mm, signed(rows, 64), signed(64, 40)),
+    "unsigned_int_mm": lambda rows: (torch._int_mm, bytes_of(rows, 64), signed(64, 40)),
+    "int8pack": lambda rows: (torch._weight_int8pack_mm, whole(rows, 64), signed(9, 64), whole(9)),
+    "int4": lambda rows: (int4_linear, whole(rows, 64), bytes_of(40, 32), *whole(2, 40, 2, 1)),
+    "levels": lambda rows: (
+        levels_linear, whole(rows, 64), bytes_of(40, 32), whole(40, 2, 1), whole(16)
+    ),
+    "words": lambda rows: (
+        words_product, whole(rows, 64), bytes_of(8, 40, dtype=torch.int32), whole(2, 1, 40)
+    ),
+    "hamming": lambda rows: (nearest, bytes_of(rows, 24), bytes_of(90, 24)),
+    "table": lambda rows: (nearest_by_table, bytes_of(rows, 24), bytes_of(90, 24), bytes_of(256)),
+    "scan": lambda rows: (scanned, whole(rows, 12, 256), bytes_of(90, 12)),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 3, 20])
+@pytest.mark.parametrize("name", CASES)
+def test_equals_eager(name, rows, target, device):
+    fn, *tensors = CASES[name](rows)
+    check(lambda *args: fn(*args), tensors, target=target, device=device, exact=True)
+
+
+@pytest.mark.parametrize("name", ["int8pack", "int4", "levels", "words"])
+def test_weights_are_never_unpacked_into_memory(name):
+    fn, *tensors = CASES[name](3)
+    report = explain(lambda *args: fn(*args), *tensors)
+    assert len(report.kernels) == 1 and not report.fallbacks, str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("scheme", ["int8", "int8 activations", "int4"])
+def test_torchao_layers(scheme, rows):
+    ao = pytest.importorskip("torchao.quantization")
+    configs = {
+        "int8": ao.Int8WeightOnlyConfig(),
+        "int8 activations": ao.Int8DynamicActivationInt8WeightConfig(),
+        "int4": ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(32)),
+    }
+    layer = torch.nn.Sequential(torch.nn.Linear(256, 300))
+    ao.quantize_(layer, configs[scheme])
+    trace = check(layer, (torch.randn(rows, 256),), target="cpu")
+    assert trace.report.intermediate_bytes < 256 * 300, str(trace.report)
