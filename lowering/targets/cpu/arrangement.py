@@ -31,6 +31,7 @@ from lowering.targets.cpu.costs import Method, is_costly
 from lowering.targets.cpu.product.arrangement import arrange_product
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.product.thin import thin_sums
+from lowering.targets.cpu.row_values import row_values
 from lowering.targets.cpu.staging import CpuSweep, Staging, filled
 
 MOST_KEPT = 1 << 16  # elements of a value that is kept for a later sweep
@@ -96,6 +97,7 @@ class Arranger:
         if tile is outer and (thin := thin_sums(bundle, tile.places, self._costs, tile.tile)):
             return [thin.sweep(bundle.stages, tile)]
         lane, method = self._costs.choose(bundle, tile.places, tile.tile, tile is not outer)
+        per_row = row_values(bundle, lane, tile) if tile is self._task else []
         kept = self._kept(bundle, lane, tile) if tile is outer else {}
         results = {stage: _result_places(stage, lane, method, outer) for stage in bundle.stages}
         if method and method.needs_rows:
@@ -108,7 +110,8 @@ class Arranger:
         for stage, places in results.items():
             used = self._placement.kernel.results_of(stage)
             outer.places |= {result: places[result_number(result)] for result in used}
-        return [*sweeps, replace(last, members=bundle.members, results=results, method=method)]
+        last = replace(last, members=bundle.members, results=results, method=method)
+        return [*per_row, *sweeps, last]
 
     def _loop_order(
         self, bundle: Bundle, tile: Staging, lane: Axis | None, method: Method | None

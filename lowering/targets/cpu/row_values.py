@@ -11,7 +11,7 @@ from lowering.schedule.places import needed
 from lowering.targets.cpu.costs import is_costly
 from lowering.targets.cpu.staging import CpuSweep, Staging
 
-FEWEST_ROWS = 4
+FEWEST_ROWS = 8
 SHORTEST_CHAIN = 12  # in cheap operators
 COSTLY = 4  # of those
 
