@@ -107,3 +107,8 @@ def test_wide_integers_are_divided_by_a_number(dtype):
 def test_a_float_becomes_an_int64():
     finite = FLOATS[FLOATS.abs() < 2**63]
     check(lambda x: x.long(), torch.cat([finite, torch.tensor([-(2.0**63), 2.0**62])]), exact=True)
+
+
+def test_the_best_of_int64_and_its_place():
+    x = edges(torch.int64)[torch.randint(20, (3, 40))]
+    check(lambda x: (x.max(1), x.topk(1, largest=False)), x, exact=True)

@@ -35,3 +35,11 @@ def test_equals_eager(program, condition):
         (kernel,) = check(*program(), exact=True).kernels
     assert "nc_n_gather" in kernel.source
     assert "vector_offset" not in kernel.source
+
+
+def test_a_gather_from_a_result_that_bounds_made_narrower():
+    def fn(x, y):
+        values, places = ((x // 3).topk(2, -2).values + y).topk(2, 1)
+        return values - places.slice_scatter(places.narrow(2, 0, 1), 2, 1)
+
+    check(fn, torch.rand(6, 6, 2) < 0.5, torch.rand(6, 2, 1) < 0.5, exact=True)

@@ -39,7 +39,9 @@ class ElementwisePrinter(Visitor):
         code, (position,) = self.code, pick.address.lookups
         shape, table = code.shape(pick.result.sequences), self.tiles[pick.source]
         columns = code.converted(self.tiles[position].spread_along(shape), torch.uint32, shape)
-        table = code.converted(table, table.dtype, code.shape(pick.source.sequences, pick.over))
+        # A table that was found not to vary along an axis still has places along it.
+        entries: Shape = {axis: axis.size for axis in pick.over if axis.size > 1}
+        table = code.converted(table.spread_along(entries), table.dtype, entries)
         tile = self.tiles[pick.result] = code.allocate("gathered", pick.result.dtype, shape)
         code.issue("nc_n_gather", tile.name, code.view(table), code.view(columns))
 

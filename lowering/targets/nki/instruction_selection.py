@@ -315,7 +315,7 @@ class _Selector:
         f, x = self.f, self.results[topk.value]
         if _is_integer(topk.dtype):
             if not self.i.fits(x, torch.int32):
-                raise Refusal(NO_INT64)
+                return self._best_of_wide(topk)
             keys = f.convert(x[0], torch.float32) if len(x) == 1 else self.i.pack(x, torch.int32)
             search = self.searches[topk] = f.intern(replace(topk, value=keys))
             return self.i.unpack(search, *self.i.span(x))
@@ -326,6 +326,17 @@ class _Selector:
         mirrored = replace(topk, value=f.negative(keys), largest=topk.nan_first)
         self.searches[topk] = f.intern(mirrored)
         return (f.negative(self.searches[topk]),)
+
+    def _best_of_wide(self, topk: ir.TopK) -> Limbs:
+        """The extreme, limb by limb, and then the first place that holds it."""
+        if topk.k > 1:
+            raise Refusal(NO_INT64)
+        x = self.results[topk.value]
+        best = self.i.reduce(ir.MAX if topk.largest else ir.MIN, x, topk.over)
+        is_best = self.f.convert(self.i.compare("equal", x, best), torch.float32)
+        search = replace(topk, value=is_best, largest=True, nan_first=True)
+        self.searches[topk] = self.f.intern(search)
+        return best
 
     def _gather(self, gather: ir.Gather) -> Limbs:
         """The chip gathers within a partition, by a position among all that the partition holds."""
