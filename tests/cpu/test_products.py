@@ -61,7 +61,7 @@ FORMS = {
     "int4_batch": ("scalars0", lambda: int4(40)),
     "levels": ("look_up_f32", lambda: int4(1, levels_linear, (16,))),
     "words": (
-        "held0 = fma_f32",
+        "held1 = fma_f32",
         lambda: (
             words_product,
             whole((1, 240)),

@@ -96,7 +96,7 @@ class LookupPrinter(ExpressionPrinter):
         name = self._numbers[var] = self.code.name("at")
         self.code(f"const {NAMES[lane_type(var.dtype)]} {name} = {text};")
         sign = "-" if var.dtype == torch.bool else ""
-        self.names[var] = f"((v{NAMES[self.held_as(var.value)]}){{{sign}{name}}})"
+        self.names[var] = f"splat_{NAMES[self.held_as(var.value)]}({sign}{name})"  # it may divide
 
     def _prefetch(self, window: Window) -> None:
         table, lookups = window.place.memory, window.address.lookups
