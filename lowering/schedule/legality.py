@@ -105,7 +105,7 @@ def check_structure(kernel: Kernel) -> None:
     for dot in kernel.dots:
         if stages_used(dot.operands):
             raise Refusal("the operands of a product must be ready before it starts")
-        if dot.groups and len(kernel.stages) > 1:
+        if dot.groups and kernel.stages != kernel.dots:
             raise Refusal("a grouped product shares its kernel only with elementwise work")
     if len(kernel.stores) > 1 and not all(each.is_plain for each in kernel.scatters):
         raise Refusal("a scatter is the only result of its kernel")

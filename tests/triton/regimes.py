@@ -147,6 +147,11 @@ def weighted_experts(x, weights, bias, tokens, chosen):
     return x.new_zeros(len(x), rows.shape[1]).index_add(0, tokens, rows * x[tokens, :1])
 
 
+def gated_experts(*inputs):
+    both = experts(*inputs)
+    return both[:, :18].relu() * both[:, 19:]
+
+
 def routed(dtype, is_sorted):
     def inputs():
         chosen = torch.randint(-3, 3, (150,)) * 2 % 7 - 7 * (not is_sorted)  # one is never chosen
@@ -231,6 +236,13 @@ REGIMES = {
     ),
     "nibbles": Regime(
         "resident", nibbles, lambda: (whole(1, 1280), codes(9, 640), whole(9, 40)), quick=False
+    ),
+    "decoding_one_query": Regime(
+        "streamed",
+        decoding_step,
+        lambda: (*heads(1, 704)[:2], torch.tensor([300, 0])),
+        exact=False,
+        quick=False,
     ),
     "scans": Regime("streamed", scans, lambda: (whole(2, 9001),)),
     "scans_of_columns": Regime("streamed", scans, lambda: (whole(1, 150, 70),), quick=False),
@@ -329,6 +341,15 @@ REGIMES = {
     "grouped_product": Regime("resident", experts, routed(torch.bfloat16, is_sorted=True)),
     "groups_added_up": Regime("resident", weighted_experts, routed(torch.float32, is_sorted=True)),
     "unsorted_groups": Regime("resident", experts, routed(torch.float32, is_sorted=False)),
+    "gate_and_up": Regime(
+        "resident",
+        lambda x, both: torch.mul(*(x @ both.T).unflatten(1, (-1, 2)).unbind(2)),
+        factors(40, 72, 74),
+        quick=False,
+    ),
+    "gate_and_up_of_experts": Regime(
+        "resident", gated_experts, routed(torch.bfloat16, is_sorted=True), quick=False
+    ),
     "thin_product": Regime("split, resident", fused_product, factors(5, 1100, 20)),
     "two_dimensions_in_a_row": Regime("resident rounds", flat_topk(8), biased(9, 8, 32)),
     "two_dimensions_merged": Regime("resident merge", flat_topk(40), biased(9, 8, 32)),

@@ -10,8 +10,9 @@ from lowering.targets.base import Target
 from lowering.targets.triton.emit import emit
 from lowering.targets.triton.expressions import SPELLINGS
 from lowering.targets.triton.products import on_tensor_cores
-from lowering.targets.triton.schedule import Gpu, TritonSchedule
-from lowering.targets.triton.tiling import LIMITS, schedule_kernel
+from lowering.targets.triton.schedule import LIMITS, Gpu, TritonSchedule
+from lowering.targets.triton.siblings import as_siblings
+from lowering.targets.triton.tiling import schedule_kernel
 
 LARGE_PRODUCT = 1 << 28  # multiply-adds, beyond which a better inner loop outweighs a launch
 DEEP_PRODUCT = 256  # beyond this depth, writing the result twice costs little beside computing it
@@ -33,7 +34,7 @@ class TritonTarget(Target):
             raise Refusal(f"Triton has no {value.op}")
 
     def adapt(self, kernel: Kernel, sizes: Sizes) -> Kernel:
-        return with_bit_products(kernel, sizes)
+        return with_bit_products(as_siblings(kernel), sizes)
 
     def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
         return [*schedule_kernel(kernel, sizes, self.gpu, self.autotune)]
@@ -44,7 +45,7 @@ class TritonTarget(Target):
 
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
         """A large product stays only with other work to fuse, which a deep one does not repay."""
-        (dot,) = kernel.dots
+        dot = kernel.dots[0]  # any other is its sibling
         if dot.groups or not dot.dtype.is_floating_point:
             return False  # the libraries look up no matrix, and have no product of integers
         if sizes.at_most(volume((*dot.axes, *dot.over)), LARGE_PRODUCT):

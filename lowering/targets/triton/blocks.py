@@ -4,10 +4,24 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from lowering.ir import Axes, Axis, Gather, Kernel, Load, Store, TopK, ordered, volume, without
+from lowering.ir import (
+    Axes,
+    Axis,
+    Gather,
+    Kernel,
+    Load,
+    Reduce,
+    Store,
+    TopK,
+    ordered,
+    volume,
+    without,
+)
 from lowering.refusal import Refusal
-from lowering.schedule import Constraint, Grid, Placement, Tiling, Whole
+from lowering.schedule import Constraint, Grid, Tiling, Whole
+from lowering.schedule.legality import place_stages
 from lowering.sizes import Sizes, power_of_two
+from lowering.targets.triton.schedule import LIMITS
 
 LARGEST_BLOCK = 1 << 15
 
@@ -23,11 +37,12 @@ class Blocks(dict[Axis, int]):
         super().__init__(dict.fromkeys(kernel.axes, 1))
         self.kernel = kernel
         self.sizes = sizes
-        self.placement = Placement(kernel)
+        self.placement = place_stages(kernel, LIMITS, sizes)
         self.phases = self.placement.phases
         # No block of an online fold has all the axes of its state and of its tile.
         self._shapes = [p.axes for p in self.phases if not p.lone_carry]
         self._shapes += {v.axes for v in kernel.values if self.placement.pieces(v)}
+        self._shapes += [stage.value.axes for stage in self.tiled_reductions]
         gathered = [a for v in kernel.values if isinstance(v, Gather) for a in v.over]
         kept = [a for stage in self.placement.resident for a in stage.axes]
         passes = (each for each in (*kernel.stages, *kernel.scans) if each not in kernel.tile_tests)
@@ -47,6 +62,12 @@ class Blocks(dict[Axis, int]):
             self[axis] = max(self.padded(axis), 1 if axis.size == 1 else 2)
         if self.largest() > LARGEST_BLOCK:
             raise Refusal("the results that stay on chip would not fit in registers")
+
+    @property
+    def tiled_reductions(self) -> list[Reduce]:
+        """Those of which there is only ever one tile, as of a lone query's scores."""
+        tiled = (stage for stage in self.placement.tiled if not self.placement.pieces(stage))
+        return [stage for stage in tiled if isinstance(stage, Reduce)]
 
     def padded(self, axis: Axis) -> int:
         return power_of_two(self.sizes.hint(axis.size))

@@ -13,6 +13,7 @@ from lowering.ir import (
     Kernel,
     Load,
     Reduce,
+    Value,
     stages_used,
     volume,
     walk,
@@ -48,11 +49,14 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
         raise Refusal("a result would stay on chip along the batch or the depth of a product")
     if any(slots(topk, blocks) > LONGEST_FUSED_SELECTION for topk in selections(blocks)):
         raise Refusal(f"a product feeds a topk of at most {LONGEST_FUSED_SELECTION}")
+    if blocks.tiled_reductions:
+        raise Refusal("what a reduction leaves of a product costs less to write than to stream")
     is_fast = on_tensor_cores(dot, gpu)
     # With 8 x 8 results in a thread, float32 products wait less for shared memory.
     is_large = (is_fast or dot.left.dtype == torch.float32) and _is_plain(dot, blocks)
     is_crowded = not is_fast and _carries_state(blocks)
     budget = int(scale * (128 * 128 if is_large else 64 * 64))
+    budget //= len(blocks.kernel.dots)
     if not is_fast and dot.dtype != torch.float32:
         budget //= 4
     elif is_crowded:
@@ -80,14 +84,14 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     if blocks.volume(dot.axes) > max(budget, SMALLEST_SIDE * 2 * LONGEST_RESIDENT_SIDE):
         raise Refusal("the tile of the product would not fit in registers")
     per_thread = 64 if is_large and not is_crowded else 32 if is_large or is_fast else 16
-    return min(8, max(4, blocks.largest() // (WARP * per_thread)))
+    return min(8, max(4, len(blocks.kernel.dots) * blocks.largest() // (WARP * per_thread)))
 
 
 def pipeline_stages(dot: Dot, blocks: Blocks, gpu: Gpu) -> int:
     """The steps along the depth that are in shared memory at once."""
     if not on_tensor_cores(dot, gpu) or blocks.placement.pieces(dot):
         return 2
-    step_bytes = sum(blocks.volume(x.axes) * x.dtype.itemsize for x in dot.factors)
+    step_bytes = sum(blocks.volume(x.axes) * x.dtype.itemsize for x in _factors(dot, blocks))
     return 4 if step_bytes <= LARGEST_STEP // 2 and _is_plain(dot, blocks) else 3
 
 
@@ -98,7 +102,7 @@ def _carries_state(blocks: Blocks) -> bool:
 
 def _is_plain(dot: Dot, blocks: Blocks) -> bool:
     """Whether little but the accumulator needs registers."""
-    others = [stage for stage in blocks.kernel.stages if stage is not dot]
+    others = [stage for stage in blocks.kernel.stages if not isinstance(stage, Dot)]
     are_light = all(isinstance(stage, Reduce | Carry) for stage in others)
     return are_light and blocks.placement.passes_over(dot) == 1
 
@@ -174,9 +178,10 @@ def tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
     # So are operands whose rows are not aligned, which are loaded an element at a time.
     is_direct = all(isinstance(x, Load) for x in dot.factors)  # so copied past the registers
     largest_step = LARGEST_STEP if is_direct else LARGEST_STEP // 2
+    lines = sum(blocks.volume(without(x.axes, dot.over)) for x in _factors(dot, blocks))
     is_long = (
         on_tensor_cores(dot, gpu)
-        and 128 * (blocks.volume(dot.left_axes) + blocks.volume(dot.right_axes)) <= largest_step
+        and 128 * lines <= largest_step
         and all(
             blocks.sizes.hint(stride) * dot.left.dtype.itemsize % 16 == 0 or stride == 1
             for stride in _strides(dot)
@@ -187,6 +192,11 @@ def tile_depth(dot: Dot, blocks: Blocks, gpu: Gpu) -> None:
     for axis in reversed(dot.over):
         blocks[axis] = min(blocks.padded(axis), max(1, step // blocks.volume(dot.over)))
     blocks[dot.over[0]] *= max(1, shortest // blocks.volume(dot.over))
+
+
+def _factors(dot: Dot, blocks: Blocks) -> set[Value]:
+    """Its own, and those of a sibling, which it loads in the same steps."""
+    return {x for each in blocks.kernel.dots if each.over == dot.over for x in each.factors}
 
 
 def _strides(dot: Dot) -> list[Size]:

@@ -11,10 +11,10 @@ from lowering.targets.triton.methods import (
     selections,
     slots,
 )
-from lowering.targets.triton.schedule import WARP, Gpu, Role
+from lowering.targets.triton.schedule import LIMITS, WARP, Gpu, Role
 
 BUSY_WARPS = 16  # for each processor: enough to hide the latency of memory
-LONGEST_REVISITED_ROW = 16384  # held on chip because several passes need it
+LONGEST_REVISITED_ROW = LIMITS.longest_row  # held on chip because several passes need it
 
 
 def tile_elementwise(blocks: Blocks, scale: float) -> int:

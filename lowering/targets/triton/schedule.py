@@ -9,11 +9,23 @@ import torch
 
 from lowering.ir import Axis, Cutoff, TopK
 from lowering.schedule import Grid, Pass, Phase, Runs, Schedule
+from lowering.schedule.legality import FusionLimits
 from lowering.sizes import Sizes, ceil_div, product
 
 WARP = 32
 CUTOFF_SLOTS = 4096  # the pairs of a long row that are collected, and then held whole
 Selection = TopK | Cutoff
+LIMITS = FusionLimits(
+    on_chip=1024,
+    enough_rows=1,  # few rows are no obstacle where a row can be split
+    small_work=1 << 16,
+    longest_row=16384,
+    chains_products=True,
+    pairs_products=True,
+    tiles_reductions=True,
+    tests_tiles=True,
+    scatters_as_rows=True,
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,9 @@ class TritonSchedule(Schedule):
     def arrange(self, phase: Phase) -> Pass:
         counting = (t for t, m in self.methods.items() if m in _SURVEYING and t in phase.members)
         arranged = replace(super().arrange(phase), surveyed=tuple(counting))
+        if phase.feeds[1:] and self.kernel.stages == self.kernel.dots:  # siblings share one loop
+            both = replace(phase.feeds[0], members=tuple(self.kernel.dots))
+            arranged = replace(arranged, feeds=(self.arrange(both),))
         for dot in self.kernel.dots:
             if dot.choice and phase.is_fed_by(dot):
                 (rows,) = dot.choice.axes

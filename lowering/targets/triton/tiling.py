@@ -7,7 +7,7 @@ from functools import partial
 
 from lowering.ir import Axis, Cutoff, Index, InRange, Kernel, TopK, scans_used, volume, without
 from lowering.refusal import Refusal
-from lowering.schedule.legality import FusionLimits, with_folds_lowered
+from lowering.schedule.legality import with_folds_lowered
 from lowering.schedule.screening import screen
 from lowering.schedule.sieve import sieve
 from lowering.schedule.sorting import sort_long_rows
@@ -18,7 +18,7 @@ from lowering.sizes import Size, Sizes
 from lowering.targets.triton import chains, methods, products, reductions
 from lowering.targets.triton.atomics import repeatable
 from lowering.targets.triton.blocks import LARGEST_BLOCK, Blocks
-from lowering.targets.triton.schedule import Gpu, Role, Selection, TritonSchedule
+from lowering.targets.triton.schedule import LIMITS, Gpu, Role, Selection, TritonSchedule
 
 LARGEST_K = 8192
 MOST_PARTS = 1024
@@ -28,15 +28,6 @@ NARROW = (1 << 31) - (1 << 20)  # the largest int32 offset, with room for a bloc
 # Past so many launches, cutoffs stay in one kernel, unless so few rows would be slower than eager.
 MOST_LAUNCHES, FEWEST_CUTOFFS = 6, 4
 TRIED_SCALES = (0.5, 2.0)
-LIMITS = FusionLimits(
-    on_chip=1024,
-    enough_rows=1,  # few rows are no obstacle where a row can be split
-    small_work=1 << 16,
-    longest_row=reductions.LONGEST_REVISITED_ROW,
-    chains_products=True,
-    tests_tiles=True,
-    scatters_as_rows=True,
-)
 
 
 def schedule_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu, autotune: bool) -> list[TritonSchedule]:
@@ -115,7 +106,8 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
     axis = max(axes, key=lambda axis: sizes.hint(axis.size))
     stage = max((s for s in passes if axis in s.over), key=lambda s: len(s.over))
     length = sizes.hint(volume(stage.over))
-    work = length * blocks.volume(without(stage.axes, (*blocks.whole, *stage.over)))
+    held = () if stage in kernel.weighings else blocks.whole  # each key has a row of values
+    work = length * blocks.volume(without(stage.axes, (*held, *stage.over)))
     chosen = [topk for topk in methods.selections(blocks) if axis in topk.over]
     k = max((methods.slots(topk, blocks) for topk in chosen), default=1)
     depths = [a for dot in kernel.dots for a in dot.over]
@@ -159,7 +151,7 @@ def _tile(
     if chains.weighing_products(blocks):
         return chains.tile_chain(blocks, gpu, scale, may_shrink)
     if dots := blocks.kernel.dots:
-        return max(products.tile_product(dot, blocks, gpu, scale, may_shrink) for dot in dots)
+        return products.tile_product(dots[0], blocks, gpu, scale, may_shrink)  # or its sibling
     if blocks.kernel.stages or blocks.kernel.scans:
         return reductions.tile_reduction(blocks, gpu, scale, role)
     return reductions.tile_elementwise(blocks, scale)
