@@ -89,16 +89,12 @@ def _conjuncts(condition: Value, holds: bool) -> Iterator[Value]:
 def _plainer(condition: Value) -> Value:
     """A test of what `tril` leaves of ones, say, is the condition by which that was made."""
     match condition:
-        case Map("where", (inner, Const(first), Const(second))):
-            outcomes = bool(first), bool(second)
-        case Cast(Map("where", (inner, Const(first), Const(second)))):
-            outcomes = first != 0, second != 0
-        case Map(op, (Map("where", (inner, Const(first), Const(second))), Const(other))):
-            compare = OPS[op].reference
-            outcomes = (
-                bool(compare(torch.tensor(first), other)),
-                bool(compare(torch.tensor(second), other)),
-            )
+        case Map("where", (inner, Const(first), Const(second))) | Cast(
+            Map("where", (inner, Const(first), Const(second)))
+        ):
+            outcomes = [bool(first), bool(second)]
+        case Map(op, (Map("where", (inner, Const(first), Const(second))), Const(other, dtype))):
+            outcomes = OPS[op].reference(torch.tensor([first, second], dtype=dtype), other).tolist()
         case _:
             return condition
     return _either(inner, *(TRUE if outcome else FALSE for outcome in outcomes))

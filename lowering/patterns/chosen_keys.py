@@ -30,6 +30,8 @@ def topk_mask(b: Builder, match: Match, x: Operand, dim: int, index: Operand, so
     lists = _topk_rows(index.tensor, dim)
     if lists is None or replaced(index.shape, dim) != replaced(x.shape, dim):
         return None
+    if 2 * b.sizes.hint(index.shape[dim]) > b.sizes.hint(x.shape[dim]):
+        return None
     mask = scatter(b, x, dim, index, source)
     values = source if isinstance(source, Operand) else held(b, source, x.dtype)
     values = b.view(values, index.shape, tuple)

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from lowering.ir import Axes, Axis, Carry, Dot, Kernel, Value, without
+from lowering.ir.dtypes import HALVES
 from lowering.refusal import Refusal
 from lowering.schedule import Constraint, Grid, Placement, Tiling
 from lowering.schedule.places import memory_places
@@ -16,6 +17,7 @@ from lowering.sizes import Sizes, ceil_div, is_static
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, unit_axes
+from lowering.targets.cpu.product.terms import special_term
 from lowering.targets.cpu.product.thin import thin_product
 from lowering.targets.cpu.product.tiling import register_block
 
@@ -87,8 +89,8 @@ class _Planner:
     def _plan(self, dot: Dot, queries: Axis, in_lanes: bool) -> ProductPlan:
         ours, theirs = self._factors(dot)
         is_second = bool(self.placement.pieces(dot))
-        if not is_second and self.costs.volume(dot.over) > DEEPEST:
-            raise Refusal("a product this deep is faster with tiles of its own")
+        if not is_second:
+            self._check_scores(dot, in_lanes)
         side = self._width(theirs, dot) if is_second else self.carry.over[-1]
         plan = ProductPlan(ours, theirs, queries, side, False, keeps_panel=not is_second)
         if in_lanes:
@@ -104,6 +106,16 @@ class _Planner:
             plan = replace(plan, form=Form.FEW_ROWS, fetches_panel=True)
         vectors = ceil_div(self._tile(plan.columns, QUERIES), self.costs.lanes)
         return replace(plan, block=register_block(self.machine, vectors, plan.rows))
+
+    def _check_scores(self, dot: Dot, in_lanes: bool) -> None:
+        if self.costs.volume(dot.over) > DEEPEST or not dot.dtype.is_floating_point:
+            raise Refusal("the product is faster with tiles of its own")
+        has_units = dot.left.dtype in HALVES and (
+            dot.left.dtype in self.machine.library_types or special_term(dot, self.machine)
+        )
+        is_torchs = any("scaled_dot_product" in op for op in self.kernel.ops)
+        if in_lanes and has_units and is_torchs:
+            raise Refusal("torch's attention uses the processor's instructions for this type")
 
     def _width(self, values: Value, dot: Dot) -> Axis:
         own = without(dot.right_axes, self.kernel.rows)
