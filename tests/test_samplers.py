@@ -105,6 +105,16 @@ def test_thresholds_on_each_target(target, fn):
     check(fn, (logits(), *settings()), target=target, exact=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sums_are_rounded_to_a_half_type_before_they_are_compared(dtype):
+    def fn(*args):
+        return ascending(*args), shifted(*args)
+
+    args = logits().to(dtype), *settings()
+    assert not sorts_whole_rows(fn, *args)
+    check(fn, args, target="ir", exact=True)
+
+
 def test_budgets_beyond_every_sum():
     k, _ = settings()
     p = torch.tensor([0.0, 2.0, -1.0, torch.nan, 0.0, torch.inf, 0.5])[:, None]

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from lowering.ir import MIN, Const, Map, Positions, Read, Tensor, TopK, Value
+from lowering.ir import MIN, Cast, Const, Map, Positions, Read, Tensor, TopK, Value
+from lowering.ir.dtypes import HALVES
 from lowering.patterns.registry import Match, pattern
-from lowering.patterns.sorted_rows import SortedRows, Threshold
+from lowering.patterns.sorted_rows import SortedRows, Sums, Threshold
 from lowering.patterns.unsorting import Leading, Unsorted
 from lowering.rules import Builder, Operand, rule_for
 from lowering.rules.builder import replaced
@@ -152,28 +153,39 @@ def _sufficient(rows: SortedRows, condition: Value, holds: bool) -> Iterator[Thr
         case Map(op, parts) if op == ("or" if holds else "and"):
             yield from (each for part in parts for each in _sufficient(rows, part, holds))
     threshold = rows.threshold(condition)
-    if threshold and threshold.is_before != holds and _takes_at_most_weight(threshold):
+    is_sufficient = threshold and threshold.is_before != holds
+    if (
+        threshold
+        and is_sufficient
+        and (not threshold.sums or _takes_at_most_weight(threshold.sums))
+    ):
         yield threshold
 
 
-def _takes_at_most_weight(threshold: Threshold) -> bool:
-    less = threshold.less
-    while isinstance(less, Map) and less.op == "where" and less is not threshold.weights:
+def _takes_at_most_weight(sums: Sums) -> bool:
+    """What is taken from a sum may be a weight that an earlier mask has set to 0."""
+    less, weight = sums.less and _narrow(sums.less), _narrow(sums.weights)
+    while isinstance(less, Map) and less.op == "where" and less is not weight:
         kept = [x for x in less.args[1:] if not (isinstance(x, Const) and x.number == 0)]
         if len(kept) != 1:
             return False
         (less,) = kept
-    return less in (None, threshold.weights)
+    return less in (None, weight)
+
+
+def _narrow(value: Value) -> Value:
+    return value.value if isinstance(value, Cast) and value.value.dtype in HALVES else value
 
 
 def _bar(unsorted: Unsorted, threshold: Threshold) -> Operand:
     """A value, below which every element of the row is surely past the threshold."""
-    b = unsorted.b
-    if not threshold.weights:
+    b, sums = unsorted.b, threshold.sums
+    if not sums:
         return unsorted.at_rank(unsorted.first_rank(threshold))[0]
     # The margin is for rounding, which is that small only among probabilities.
-    weights, bound = unsorted.whole(threshold.weights), unsorted(threshold.bound)
-    bar = unsorted.at_weight(threshold.weights, bound * (1 + 1e-4) + 1e-6)[0]
-    is_probability = b.where(weights.apply("le", 1), weights, -1)
-    least = b.reduce(MIN, is_probability, [unsorted.rows.dim], keepdim=True)
-    return b.where(least < 0, -torch.inf, bar)
+    eps = torch.finfo(sums.rounded).eps
+    budget = unsorted(threshold.bound) * (1 + 1e-4 + eps) + (1e-6 + eps)
+    weights = unsorted.whole(sums.weights)
+    probabilities = b.where(weights.apply("le", 1), weights, -1)
+    least = b.reduce(MIN, probabilities, [unsorted.rows.dim], keepdim=True)
+    return b.where(least < 0, -torch.inf, unsorted.at_weight(sums.weights, budget)[0])

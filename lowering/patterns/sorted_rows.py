@@ -22,6 +22,7 @@ from lowering.ir import (
     TopK,
     Value,
 )
+from lowering.ir.dtypes import HALVES
 from lowering.ir.rewrite import Interner
 from lowering.passes.simplify import simplify
 from lowering.refusal import Refusal
@@ -29,6 +30,28 @@ from lowering.rules.builder import Position, replaced
 from lowering.sizes import Size
 
 MOST_STEPS = 200  # tensors of one formula, which also bounds the recursion
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The running sums of weights along the ranks."""
+
+    weights: Value
+    terms: Tensor  # that hold the weights
+    rounded: torch.dtype  # the type that each sum passes through
+    less: Value | None  # what is taken from each: if that is its own weight, it lags by one rank
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Whether the rank, or else the running sum, had exceeded `bound` `lag` ranks earlier."""
+
+    bound: Value
+    counts_equal: bool
+    is_before: bool  # so it is true until then, and not from then on
+    lag: Size
+    sums: Sums | None = None
 
 
 class SortedRows:
@@ -82,34 +105,34 @@ class SortedRows:
             rising, bound, op = bound, rising, _MIRRORED[op]
         if self.rank in bound.axes or self.rank not in rising.axes:
             return None
-        sides = {"counts_equal": op in ("ge", "lt"), "is_before": op in ("lt", "le")}
+        counts_equal, is_before = op in ("ge", "lt"), op in ("lt", "le")
         if (lag := self.lag_of_ranks(rising)) is not None:
-            return Threshold(bound, lag=lag, **sides)
-        less = None
+            return Threshold(bound, counts_equal, is_before, lag)
+        (rising, rounded), less = _before_rounding(rising), None
         if isinstance(rising, Map) and rising.op == "sub":
-            rising, less = rising.args
+            (rising, rounded), less = _before_rounding(rising.args[0]), rising.args[1]
         sums = rising.value if isinstance(rising, Cast) else rising
-        scan = sums.tensor.body if isinstance(sums, Read) else None
-        if not isinstance(scan, Scan) or scan.op != "add" or not self.runs_along_ranks(sums):
+        if not isinstance(sums, Read) or not self.runs_along_ranks(sums):
             return None
-        assert isinstance(sums, Read) and isinstance(scan.value, Read)
-        lags = {Index.of(self.rank) + -lag: lag for lag in range(1 if less else 2)}
-        weights = self.formula(scan.value.tensor)
+        match sums.tensor.body:
+            case Scan(_, Read(terms), "add"):
+                weights = self.formula(terms)
+            case _:
+                return None
         if isinstance(weights, Cast) and weights.value.dtype == rising.dtype:
             weights = weights.value
+        lags = {Index.of(self.rank) + -lag: lag for lag in range(1 if less else 2)}
         if weights.dtype != rising.dtype or self.rank_in(sums) not in lags:
             return None
         lag = 1 if less else lags[self.rank_in(sums)]
-        return Threshold(
-            bound, lag=lag, weights=weights, terms=scan.value.tensor, less=less, **sides
-        )
+        return Threshold(bound, counts_equal, is_before, lag, Sums(weights, terms, rounded, less))
 
     def lag_of_ranks(self, value: Value) -> Size | None:
         """By how much a value stays below the rank, if that is all it is."""
-        while isinstance(value, Cast) and value.dtype in (torch.int32, torch.int64):
-            value = value.value
-        is_rank = isinstance(value, Iota) and value.index.terms == {self.rank: 1}
-        return -value.index.constant if is_rank else None  # type: ignore[attr-defined]
+        match _integer(value):
+            case Iota(index) if index.terms == {self.rank: 1}:
+                return -index.constant
+        return None
 
     def runs_along_ranks(self, read: Value) -> bool:
         """Whether it reads a scan or a reduction of a tensor like the sort, along its dimension."""
@@ -188,26 +211,23 @@ class SortedRows:
         return Map("where", (is_written, new, old))
 
 
-@dataclass(frozen=True)
-class Threshold:
-    """Whether the rank, or the running sum of `weights`, exceeded `bound`, `lag` ranks ago."""
-
-    bound: Value
-    counts_equal: bool
-    is_before: bool  # so it is true until then, and not from then on
-    lag: Size
-    weights: Value | None = None
-    terms: Tensor | None = None  # that hold the weights
-    less: Value | None = None  # what was taken from the sum: a lag of 1, if it is the weight
-
-
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-
-
 def size_of(value: Value) -> Size | None:
     """The integer that a value is known to be."""
-    while isinstance(value, Cast) and value.dtype in (torch.int32, torch.int64):
-        value = value.value
+    value = _integer(value)
     if isinstance(value, Const) and not value.dtype.is_floating_point:
         return int(value.number)
     return value.index.constant if isinstance(value, Iota) and not value.axes else None
+
+
+def _integer(value: Value) -> Value:
+    while isinstance(value, Cast) and value.dtype in (torch.int32, torch.int64):
+        value = value.value
+    return value
+
+
+def _before_rounding(value: Value) -> tuple[Value, torch.dtype]:
+    """What a value was before it went through a half type, and that type; or else its own."""
+    match value:
+        case Cast(Cast(source, half)) if half in HALVES and source.dtype == value.dtype:
+            return source, half
+    return value, value.dtype

@@ -30,7 +30,7 @@ from lowering.ir import (
     Value,
 )
 from lowering.ir.values import result_number
-from lowering.patterns.sorted_rows import SortedRows, Threshold, size_of
+from lowering.patterns.sorted_rows import SortedRows, Sums, Threshold, size_of
 from lowering.refusal import Refusal
 from lowering.rules import Builder, Operand
 from lowering.rules.builder import Position, replaced
@@ -198,8 +198,8 @@ class Unsorted(Rebuilding):
         return self._states[stage][result_number(read.tensor.body)]
 
     def _compared(self, threshold: Threshold) -> Operand:
-        if threshold.weights:
-            return self._compared_by_weight(threshold, threshold.weights)
+        if threshold.sums:
+            return self._compared_by_weight(threshold, threshold.sums)
         rank = self.first_rank(threshold)
         if isinstance(rank, Operand) or rank not in (0, self._length):
             is_second = not isinstance(rank, Operand) and rank == 1
@@ -208,16 +208,21 @@ class Unsorted(Rebuilding):
             has_passed = self.b.scalar(rank == 0, torch.bool)
         return ~has_passed if threshold.is_before else has_passed
 
-    def _compared_by_weight(self, threshold: Threshold, weights: Value) -> Operand:
+    def _compared_by_weight(self, threshold: Threshold, sums: Sums) -> Operand:
         """A softmax is never negative, and a row of it is NaN either throughout or nowhere."""
-        assert threshold.terms
-        if not comes_from(threshold.terms, SOFTMAXES) or threshold.less not in (None, weights):
+        is_rounded = sums.rounded != sums.weights.dtype
+        lags = sums.less is sums.weights and not is_rounded
+        if not comes_from(sums.terms, SOFTMAXES) or (sums.less and not lags):
             raise Refusal("the running sum may not rise")
-        budget = bound = self(threshold.bound)
-        if threshold.counts_equal:  # the float just below
-            budget = self.b.where(bound > 0, bound * (1 - torch.finfo(bound.dtype).eps / 2), -1)
-        has_passed = (budget < 0) | self._after(self.at_weight(weights, budget), not threshold.lag)
-        is_number = bound.apply("eq", bound) & self(weights).apply("eq", self(weights))
+        bound, weights = self(threshold.bound), self(sums.weights)
+        budget = (
+            self.b.where(bound > 0, _just_below(bound), -1) if threshold.counts_equal else bound
+        )
+        if is_rounded:
+            budget = self.b.where(budget < 0, budget, _last_rounding_within(budget, sums.rounded))
+        first = self.at_weight(sums.weights, budget)
+        has_passed = (budget < 0) | self._after(first, or_at=not threshold.lag)
+        is_number = bound.apply("eq", bound) & weights.apply("eq", weights)
         return is_number & (~has_passed if threshold.is_before else has_passed)
 
     def _after(self, element: Element, or_at: bool) -> Operand:
@@ -253,3 +258,23 @@ class Leading(Rebuilding):
                 assert isinstance(stage.value, Read)
                 return self.b.scan(stage.op, self.whole(rows.formula(stage.value.tensor)), rows.dim)
         return None
+
+
+def _just_below(x: Operand) -> Operand:
+    """The float before a positive one."""
+    return x * (1 - torch.finfo(x.dtype).eps / 2)
+
+
+def _last_rounding_within(bound: Operand, half: torch.dtype) -> Operand:
+    """The largest float that rounds to no more than `bound`, which is not negative."""
+    b, limits = bound.builder, torch.finfo(half)
+    least_step = limits.tiny * limits.eps
+
+    def rounded(x: Operand) -> Operand:
+        return x.to(half).to(x.dtype)
+
+    near = rounded(bound)
+    below = rounded(near * (1 - limits.eps / 2)).apply("minimum", near - least_step)
+    above = rounded(near * (1 + 0.75 * limits.eps)).apply("maximum", near + least_step)
+    middle = (near + b.where(near > bound, below, above)) * 0.5
+    return b.where(rounded(middle) > bound, _just_below(middle), middle)
