@@ -9,10 +9,10 @@ from lowering.sizes import Sizes
 from lowering.targets.base import Target
 from lowering.targets.triton.emit import emit
 from lowering.targets.triton.expressions import SPELLINGS
+from lowering.targets.triton.launches import schedule_kernel
 from lowering.targets.triton.products import on_tensor_cores
 from lowering.targets.triton.schedule import LIMITS, Gpu, TritonSchedule
 from lowering.targets.triton.siblings import as_siblings
-from lowering.targets.triton.tiling import schedule_kernel
 
 LARGE_PRODUCT = 1 << 28  # multiply-adds, beyond which a better inner loop outweighs a launch
 DEEP_PRODUCT = 256  # beyond this depth, writing the result twice costs little beside computing it

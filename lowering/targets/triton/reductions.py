@@ -43,13 +43,12 @@ def tile_reduction(blocks: Blocks, gpu: Gpu, scale: float, role: Role) -> int:
         scale /= 2
     columns, rows = blocks.by_contiguity(blocks.columns), blocks.by_contiguity(blocks.grid)
     chosen, spread = selections(blocks), without(rows, blocks.rows)
-    if any(row_length(cutoff, blocks) > LONGEST_RESIDENT_ROW for cutoff in cutoffs(blocks)):
-        blocks.grow(columns, int(4096 * scale))
-        return _warps(blocks, per_thread=16, most=8)
-    if cutoffs(blocks):  # each round of a bisection waits for a sum, which few warps find soonest
-        blocks.grow(columns, max(blocks.largest(), min(blocks.row_length, LONGEST_RESIDENT_ROW)))
+    if lengths := [row_length(x, blocks) for x in cutoffs(blocks) if x.over[0] in columns]:
+        is_held = max(lengths) <= LONGEST_RESIDENT_ROW
+        blocks.grow((*columns, *spread), max(int(4096 * scale), *lengths if is_held else [1]))
+        # Each round of a bisection waits for a sum, which few warps find soonest.
         blocks.grow(() if chosen else rows, int(128 * scale))
-        return _warps(blocks, per_thread=16, most=16)
+        return _warps(blocks, per_thread=16, most=8)
     if role is Role.CANDIDATES or any(finds_kth_first(topk, blocks) for topk in chosen):
         return _tile_one_row(blocks, (*columns, *spread), scale)
     if spread:  # the stages are slight beside the stores
@@ -90,11 +89,8 @@ def within_threads(blocks: Blocks) -> Axes:
 
 def _sharing_an_operand(blocks: Blocks, rows: Axes, columns: Axes) -> Axes:
     """The rows that all read a kernel's widest operand, as in a product with a vector."""
-    loads = [x for x in blocks.kernel.values if isinstance(x, Load) and set(columns) & set(x.axes)]
-    widest = max((load.dtype.itemsize for load in loads), default=0)
-    wide = [
-        load for load in loads if load.dtype.itemsize == widest and set(columns) <= set(load.axes)
-    ]
+    loads = [x for x in blocks.kernel.values if isinstance(x, Load) and set(columns) <= set(x.axes)]
+    wide = [x for x in loads if all(x.dtype.itemsize >= other.dtype.itemsize for other in loads)]
     return tuple(axis for axis in rows if any(axis not in load.axes for load in wide))
 
 
