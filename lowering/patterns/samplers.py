@@ -79,7 +79,7 @@ def masked_tail(b: Builder, match: Match, *args: Any, **options: Any) -> Operand
     unsorted = Unsorted(b, rows)
     fills = list(_fills(rows, filled))
     bars = [_bar(unsorted, threshold) for threshold, _ in fills if threshold]
-    if not bars or len({repr(number) for _, number in fills}) != 1:
+    if not bars or rows.has_slices or len({repr(number) for _, number in fills}) != 1:
         return None
     bar = reduce(lambda first, second: first.apply("maximum", second), bars)
     leading = Leading(unsorted, bar)

@@ -64,6 +64,7 @@ class SortedRows:
         self.result = result
         self.dim, self.shape = result.axes.index(self.rank), result.shape
         self.here: Position = tuple(map(Index.of, self.axes))
+        self.has_slices = False  # so a formula may name places that it never selects, nor exist
         self._intern = Interner()
         self._elements: dict[tuple[Tensor, Position], Value] = {}
         self._follows: dict[Tensor, bool] = {}
@@ -198,7 +199,7 @@ class SortedRows:
         cut = [d for d, index in enumerate(position) if self.rank in index.strides]
         if written != [i + start for i, start in zip(own.values(), starts)] or len(cut) != 1:
             raise Refusal("it is scattered")
-        (dim,) = cut
+        (dim,), self.has_slices = cut, True
         if replaced([a.size for a in patch.along], dim) != replaced(self.shape, self.dim):
             raise Refusal("only some of its rows are written")
         inside = replaced(position, dim, position[dim] + -starts[dim])

@@ -28,6 +28,7 @@ def searchsorted(
 ) -> Operand:
     if sequence.ndim == 0 or side not in (None, "left", "right") or (right and side == "left"):
         raise Refusal("eager takes a sequence with dimensions, and one side")
+    is_computed = sequence.tensor.element is not None
     sequence, values = _promoted(b, sequence, values)
     if sequence.ndim == 1:
         values = b.reshape(values, (values.tensor.numel,))
@@ -37,7 +38,9 @@ def searchsorted(
         if sorter.dtype != torch.int64 or sorter.shape != sequence.shape:
             raise Refusal("the sorter is not int64, or has not the shape of the sequence")
         sequence = take_along(b, sequence, sequence.ndim - 1, _all_in_range(b, sorter))
-    found = _first_past(b, sequence, values, "gt" if right or side == "right" else "ge")
+    is_short = b.sizes.at_most(sequence.shape[-1], LONGEST_COMPARED)
+    search = _compared if is_short or (is_computed and values.shape[-1] == 1) else _bisected
+    found = search(b, sequence, values, "gt" if right or side == "right" else "ge")
     return b.reshape(found, b.result.shape)
 
 
@@ -63,7 +66,7 @@ def isin(
         least = best(b, members, 1, 0, largest=False)[0]
         members = b.where(members.apply("eq", members), members, least)
         members = best(b, members, count, 0, largest=False)[0]
-        place = _first_past(b, members, values, "ge").apply("minimum", count - 1)
+        place = _bisected(b, members, values, "ge").apply("minimum", count - 1)
         found = take_along(b, members, 0, place.to(torch.int64)).apply("eq", values)
     return b.reshape(~found if invert else found, b.result.shape)
 
@@ -86,16 +89,19 @@ def _all_in_range(b: Builder, sorter: Operand) -> Operand:
     return checked.apply("maximum", b.reduce(MIN, checked, [sorter.ndim - 1], keepdim=True))
 
 
-def _first_past(b: Builder, sequence: Operand, values: Operand, comparison: str) -> Operand:
+def _compared(b: Builder, sequence: Operand, values: Operand, comparison: str) -> Operand:
     """For each value, where the first element is that compares so with it; or else the length."""
     dim, length = sequence.ndim - 1, sequence.shape[-1]
-    is_made_here = sequence.tensor.body is not None and values.shape[-1] == 1
-    if is_made_here or b.sizes.at_most(length, LONGEST_COMPARED):
-        is_past = b.unsqueeze(sequence, dim).apply(comparison, b.unsqueeze(values, dim + 1))
-        return b.reduce(MIN, b.where(is_past, b.places(length), length), [dim + 1])
+    is_past = b.unsqueeze(sequence, dim).apply(comparison, b.unsqueeze(values, dim + 1))
+    return b.reduce(MIN, b.where(is_past, b.places(length), length), [dim + 1])
+
+
+def _bisected(b: Builder, sequence: Operand, values: Operand, comparison: str) -> Operand:
+    """The same by eager's own steps, so that unsorted sequences agree too."""
+    dim, length = sequence.ndim - 1, sequence.shape[-1]
     dtype = b.places(2 * length).dtype
     start, end = (b.expand(b.scalar(each, dtype), values.shape) for each in (0, length))
-    for _ in range(_steps(b, length)):  # eager's own, so that unsorted sequences agree too
+    for _ in range(_steps(b, length)):
         middle = (start + end).apply("shr", 1)
         probe = middle.apply("minimum", length - 1).to(torch.int64)
         is_past = take_along(b, sequence, dim, probe).apply(comparison, values)
@@ -105,6 +111,7 @@ def _first_past(b: Builder, sequence: Operand, values: Operand, comparison: str)
 
 
 def _steps(b: Builder, length: Size) -> int:
+    """Enough for today's length, and guarded to stay so."""
     steps = b.sizes.hint(length).bit_length()
     b.sizes.at_most(length, 2**steps - 1)
     return steps
