@@ -42,9 +42,8 @@ TOLERANCE = 1e-3  # the chip's activations are approximations
 # Rows, their length and k.
 TOPK_SIZES = [
     (rows, width, k)
-    for rows, width in ((1, 151936), (16, 65536), (32, 128256), (256, 32000), (4096, 1024))
-    for k in (8, 50, 256, 1024, 2048)
-    if k < width
+    for rows, width in ((1, 151936), (32, 128256), (16, 65536), (8, 32768), (64, 4096))
+    for k in (8, 50, 128, 256, 1024, 2048)
 ]
 
 
@@ -58,7 +57,10 @@ def estimated_seconds(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") 
 
 
 def unfused_seconds(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") -> float:
-    """With each ATen operator compiled by itself, so that every result goes through HBM."""
+    """With each ATen operator compiled by itself, so that every result goes through HBM.
+
+    One that the target cannot lower alone counts nothing.
+    """
     calls = []
 
     class Recorder(TorchDispatchMode):
@@ -68,15 +70,21 @@ def unfused_seconds(fn: Callable[..., Any], *inputs: Any, chip: str = "trn2") ->
             calls.append((functools.partial(op, **kwargs or {}), args))
             return op(*args, **kwargs or {})
 
+    def alone(op: Callable[..., Any], args: Sequence[Any]) -> float:
+        torch._dynamo.reset()
+        report = accel_backend.explain(lambda *a: op(*a), *args, options={"target": "nki"})
+        return sum(kernel.inspect(chip).estimated_seconds for kernel in report.kernels)
+
     with Recorder():
         fn(*inputs)
-    return sum(estimated_seconds(lambda *a, op=op: op(*a), *args, chip=chip) for op, args in calls)
+    return sum(alone(op, args) for op, args in calls)
 
 
 def estimate(args: argparse.Namespace) -> bool:
     print(f"The cost model's estimates for {args.chip}, on {sdk.cores(args.chip)} core(s).")
     print(_row("workload", "kernels", "SBUF MiB", "HBM MB", "instructions", "us", "unfused us"))
     for name in args.names or WORKLOADS:
+        torch._dynamo.reset()
         fn, inputs = WORKLOADS[name].build(args.scale)
         found = inspections(fn, *inputs, chip=args.chip)
         figures = (

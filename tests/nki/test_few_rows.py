@@ -42,3 +42,14 @@ def test_the_second_core_does_not_repeat_the_first(rows):
     x = torch.zeros(rows, 2**22 // rows)
     launches = [kernel.inspect("trn2") for kernel in explain(lambda x: x.topk(8), x).kernels]
     assert sum(launch.hbm_bytes for launch in launches) < 1.1 * x.nbytes
+
+
+def test_the_short_side_of_a_product_is_split_whole(monkeypatch):
+    def maxsim(query, docs, mask):
+        scores = torch.einsum("qd,ntd->nqt", query, docs)
+        return scores.masked_fill(~mask[:, None], -torch.inf).amax(-1).sum(-1)
+
+    monkeypatch.setattr(planning, "_seconds", lambda launches: 1 / len(launches))
+    with conditions(cores=2):
+        kernels = check(maxsim, whole(32, 8), whole(130, 5, 8), whole(130, 5) > -3).kernels
+    assert "axis part: 32" in kernels[0].source

@@ -13,6 +13,7 @@ from lowering.ir import (
     Iota,
     Kernel,
     Map,
+    Reduce,
     Store,
     TopK,
     Value,
@@ -34,15 +35,11 @@ _MOST_KERNELS = 3
 
 def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
     """The parts of a long axis are more rows. Their results take another launch to merge."""
-    if volume(kernel.rows) > PARTITIONS:
-        return
     depth = [axis for dot in kernel.dots for axis in dot.over]
     for axis in without(kernel.axes, depth):
         if axis.size < _SHORTEST_SPLIT or not can_split(kernel, axis, anywhere=True):
             continue
-        # A product has its rows or its parts across the partitions, but never both.
-        just_enough = CORES if kernel.dots else CORES * PARTITIONS // _height(kernel, axis)
-        for parts in {just_enough, PARTITIONS}:
+        for parts in _part_counts(kernel, axis):
             *partial, last = split(kernel, axis, parts, sizes, alignment=1)
             if axis in _free_axes(last):  # now that the stages over it are merged
                 last = replace(last, rows=ordered((*last.rows, axis)))
@@ -90,6 +87,16 @@ def with_lanes(kernel: Kernel) -> Kernel:
 
     stores = tuple(map(Rewriter(change=change), kernel.stores))
     return replace(kernel, stores=stores, rows=(lane,))
+
+
+def _part_counts(kernel: Kernel, axis: Axis) -> set[int]:
+    """A product has its rows or its parts across the partitions, but never both."""
+    if volume(kernel.rows) <= PARTITIONS:
+        return {CORES if kernel.dots else CORES * PARTITIONS // _height(kernel, axis), PARTITIONS}
+    # Even with many rows: a short side can then stay in the tensor engine while the rest moves.
+    is_short_side = axis.size <= PARTITIONS and any(axis in dot.axes for dot in kernel.dots)
+    is_plain = all(isinstance(stage, Reduce) for stage in kernel.stages if axis in stage.over)
+    return {axis.size} if is_short_side and is_plain else set()
 
 
 def _height(kernel: Kernel, axis: Axis) -> int:

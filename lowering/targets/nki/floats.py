@@ -68,6 +68,9 @@ class Floats:
         self, test: Value, chosen: Operand, otherwise: Operand, dtype: torch.dtype = torch.float32
     ) -> Value:
         branches = self.value(chosen), self.value(otherwise)
+        match test:
+            case Instruction("equal", (flag, Const(0))) if stored_as(flag.dtype) == torch.uint8:
+                test, branches = flag, branches[::-1]  # rather than a pass to negate it
         result = self.intern(Instruction("where", (test, *branches), dtype))
         if all(branch in self.bounds for branch in branches):
             ends = [end for branch in branches for end in self.bounds[branch]]
@@ -94,9 +97,10 @@ class Floats:
             return self.intern(Accumulate(over, x, SUM))
         if x in self.bounds:
             return self.bounded(Accumulate(over, x, reducer), *self.bounds[x])
-        # The scalar engine sums as it goes, and 16-bit tiles are compared four times as fast.
+        # The scalar engine sums as it goes, and 16-bit floats are compared four times as fast.
         magnitudes = self.apply("abs", x, dtype=torch.bfloat16)
-        is_number = self.apply("less_equal", magnitudes, math.inf, dtype=torch.uint16)
+        is_number = self.apply("less_equal", magnitudes, math.inf, dtype=torch.bfloat16)
+        is_number = self.apply("bits", is_number, dtype=torch.uint16)
         best = self.intern(Accumulate(over, self.where(is_number, x, 0), reducer))
         total = self.reduce(SUM, magnitudes, over)
         return self.where(self.apply("less_equal", total, math.inf), best, math.nan)
