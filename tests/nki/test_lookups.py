@@ -34,7 +34,7 @@ def test_equals_eager(program, condition):
     with conditions(**CONDITIONS[condition]):
         (kernel,) = check(*program(), exact=True).kernels
     assert "nc_n_gather" in kernel.source
-    assert "vector_offset" not in kernel.source
+    assert "offsets0" not in kernel.source  # of an indirect transfer
 
 
 def test_a_gather_from_a_result_that_bounds_made_narrower():
