@@ -9,7 +9,7 @@ import torch
 
 from accel_backend.nki.simulator import launch
 from accel_backend.nki.simulator.modules import PACKAGE
-from lowering.targets.nki import layout, planning
+from lowering.targets.nki import families, planning
 from tests import harness
 from tests.nki.subset import check_subset
 
@@ -28,7 +28,7 @@ def conditions(chip="trn2", cores=1, width=None, most_unrolled=planning.MOST_UNR
     with (
         mock.patch.dict(os.environ, NEURON_PLATFORM_TARGET_OVERRIDE=chip),
         mock.patch.object(PACKAGE["nki"], "simulate", lambda kernel: launch.jit(kernel)[cores]),
-        mock.patch.object(layout, "WIDTHS", (width,) if width else layout.WIDTHS),
+        mock.patch.object(families, "WIDTHS", (width,) if width else families.WIDTHS),
         mock.patch.object(planning, "MOST_UNROLLED", most_unrolled),
     ):
         yield

@@ -6,7 +6,7 @@ import torch
 from benchmarks import neuron
 from benchmarks.workloads import WORKLOADS
 from lowering.sizes import Sizes
-from lowering.targets.nki import layout, planning
+from lowering.targets.nki import families, planning
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.estimate import MOST_UNROLLED
 from tests.casekit import LargestTensor
@@ -81,9 +81,9 @@ def test_an_unknown_chip_is_an_error():
 @pytest.mark.parametrize("rows", [512, 530])
 def test_tiles_of_rows_share_the_pieces_of_a_deep_product(rows, monkeypatch):
     def stacked_only(kernel):
-        return layout._stacked_families(kernel, kernel.rows[0])
+        return families._stacked_families(kernel, kernel.rows[0])
 
-    monkeypatch.setattr(layout, "DEPTH_TILE", 128)
+    monkeypatch.setattr(families, "DEPTH_TILE", 128)
     monkeypatch.setattr(planning, "layouts", stacked_only)
     with conditions(cores=2):
         report = check(lambda a, b, c: a @ b + c, whole(rows, 200), whole(200, 9), whole(rows, 1))

@@ -19,9 +19,10 @@ from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.costs import LAUNCH_SECONDS
 from lowering.targets.nki.cutting import cut_at
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
+from lowering.targets.nki.families import layouts
 from lowering.targets.nki.few_rows import lanes_of, splits, with_lanes
 from lowering.targets.nki.instruction_selection import Spans, select_instructions
-from lowering.targets.nki.layout import TileLayout, layouts
+from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.routines import routine_for
 from lowering.targets.nki.schedule import NkiSchedule, Rolled, final_placement, schedule_of
 
@@ -32,6 +33,7 @@ SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serve
 LARGE_K = 64  # beyond it, a routine may be worth sending the scores through memory
 _SMALL_K = 8  # which takes one search
 _WIDTHS_TRIED = 4
+_SKIPPING_ALLOWANCE = 8  # times as much code, since only unrolled loops skip masked tiles
 
 
 class _Launch(NamedTuple):
@@ -152,11 +154,14 @@ def _estimates(family: Iterable[TileLayout]) -> Iterator[Estimate]:
 def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
     layout = estimate.layout
     unrolled: dict[Axis, int] = {}
+    carries = (phase.lone_carry for phase in layout.placement.phases)
+    bounding = {axis for carry in carries if carry for each in carry.within for axis in each.axes}
 
     def unroll(loops: Axes, instructions: float) -> float:
         for axis in reversed(loops):
             trips = layout.trips(axis)
-            most = max(1, int(MOST_UNROLLED // max(1, instructions)))
+            budget = MOST_UNROLLED * (_SKIPPING_ALLOWANCE if axis in bounding else 1)
+            most = max(1, int(budget // max(1, instructions)))
             count = trips
             if trips > most:
                 # A block that divides the axis needs no second copy of its body for the rest.
