@@ -14,6 +14,7 @@ from accel_backend.planning.liveness import Demand
 from accel_backend.planning.overwrites import Overwrites
 from accel_backend.planning.partition import Group, Partition, RefusedFusion
 from accel_backend.planning.plan import LIBRARY, Launch, Plan, Unfused
+from accel_backend.planning.python_floats import narrow_compared_floats
 from accel_backend.planning.steps import Steps, operation_of, source
 from accel_backend.planning.subgraphs import capture_subgraphs
 from accel_backend.planning.symbols import Symbols
@@ -32,6 +33,7 @@ def captured(module: GraphModule) -> Graph:
     """A traced module as the planner takes it."""
     defer_selections(module)
     capture_subgraphs(module, captured)
+    narrow_compared_floats(module.graph)
     remove_duplicates(module.graph)
     write_in_place(module.graph, *module.meta.get("updates", ({}, ())))
     return from_fx(module)

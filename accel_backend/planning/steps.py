@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import count
 
-import torch
 from torch.fx import Node
 
 from accel_backend.planning.graph import Operation, TensorType
@@ -75,7 +74,7 @@ class Steps:
         for program in model.programs:
             kernel = program.kernel
             inputs = tuple(
-                partial.get(b) or self._input(tensors[b], device, is_written=b in kernel.outputs)
+                partial.get(b) or self._input(tensors[b], is_written=b in kernel.outputs)
                 for b in kernel.inputs
             )
             partial |= {b: self._output(b, results.get(b)) for b in kernel.outputs}
@@ -114,12 +113,14 @@ class Steps:
             return ""
         return LIBRARY if is_library_operator(node.target) else reason
 
-    def _input(self, tensor: Tensor, device: torch.device, is_written: bool) -> Variable:
+    def _input(self, tensor: Tensor, is_written: bool) -> Variable:
         if (is_written and tensor.body is None) or tensor.buffer not in self._variables:
             holds = operation_of(self._translation.node_of[tensor.origin]).name
             if not (variable := self._made.get(holds)):  # else a launch wrote it, an epoch ago
                 variable = _variable(next(self._numbers), tensor.buffer, holds)
-                self.steps.append(Check(variable, device, is_written))
+                self.steps.append(
+                    Check(variable, self._translation.device_of(tensor.origin), is_written)
+                )
             self._variables[tensor.buffer] = variable
         return self._variables[tensor.buffer]
 

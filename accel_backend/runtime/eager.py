@@ -14,6 +14,8 @@ _NEURON = ("xla", "neuron")
 def eager_function(operator: Any) -> Callable[..., Any]:
     if operator is aten.topk.default:
         return ordered_topk
+    if operator is torch.ops.prims.convert_element_type.default:  # which is written in Python
+        return lambda x, dtype: x.to(dtype, copy=True)
     return control_flow(operator) or unwrapped(operator)
 
 

@@ -22,7 +22,7 @@ class Signatures:
             if tensor.body is None or is_loaded(tensor):
                 shared = tensor.storage and numbers.setdefault(tensor.storage, len(numbers))
                 layout = tensor.dtype, tensor.shape, tensor.strides
-                entries.append((*layout, shared, tensor.origin.is_frozen))
+                entries.append((*layout, shared, tensor.origin.is_frozen, tensor.origin.is_on_host))
                 continue
             for read in tensor.reads:
                 if read.tensor not in numbers:

@@ -22,6 +22,7 @@ class Origin:
     code: str = ""
     is_view: bool = False
     is_frozen: bool = False
+    is_on_host: bool = False  # as of a buffer
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ class Tensor:
         if self.overwrites:
             return self.overwrites.buffer
         strides = contiguous_strides(self.shape) if self.strides is None else self.strides
-        return Buffer(self.dtype, self.shape, strides, self.storage, self.origin.is_frozen)
+        layout, origin = (self.dtype, self.shape, strides), self.origin
+        return Buffer(*layout, self.storage, origin.is_frozen, is_on_host=origin.is_on_host)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

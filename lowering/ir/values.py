@@ -30,6 +30,7 @@ class Buffer:
     storage: object = None  # equal for buffers that may overlap, of which one is written in place
     is_frozen: bool = False
     base: Buffer | None = None  # the input whose bytes this one reads as another type
+    is_on_host: bool = False  # one float in the CPU's memory, for a kernel on another device
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,11 +19,15 @@ def promoted(b: Builder, x: Any, dtype: torch.dtype | None = None) -> Operand:
     return b.cast(x, dtype or b.result.dtype).widened()
 
 
+def is_number(x: Any) -> bool:
+    """To eager's kernels on a GPU, a scalar in the CPU's memory is one too."""
+    return not isinstance(x, Operand) or x.tensor.origin.is_on_host
+
+
 def second_operand(b: Builder, x: Any, scales: bool) -> Operand:
     """Eager leaves some scalars in float32 when it computes in half precision."""
-    is_number = not isinstance(x, Operand)
     on_cpu = b.device.type == "cpu"
-    unrounded = scales and (is_number or x.tensor.numel == 1) if on_cpu else is_number
+    unrounded = scales and (is_number(x) or x.tensor.numel == 1) if on_cpu else is_number(x)
     return b.cast(x, torch.float32) if unrounded and b.result.dtype in HALVES else promoted(b, x)
 
 

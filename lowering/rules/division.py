@@ -7,7 +7,7 @@ import torch
 
 from lowering.ir.dtypes import HALVES
 from lowering.refusal import Refusal
-from lowering.rules.arithmetic import promoted, second_operand
+from lowering.rules.arithmetic import is_number, promoted, second_operand
 from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import aten, rule
@@ -20,7 +20,7 @@ def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Operand
     if rounding_mode == "trunc":
         return _truncated(b, x, y)
     divisor = second_operand(b, y, scales=True)
-    if b.device.type == "cuda" and not isinstance(y, Operand):
+    if b.device.type == "cuda" and is_number(y):
         return promoted(b, x) * (1 / divisor)  # as eager does there
     return promoted(b, x) / divisor
 

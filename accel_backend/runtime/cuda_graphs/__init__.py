@@ -8,7 +8,7 @@ needs no care. Results are copied out, so a later call never overwrites them.
 import torch
 
 from accel_backend.planning.graph import Graph, Operation
-from accel_backend.planning.plan import Call, Plan
+from accel_backend.planning.plan import Call, Check, Launch, Plan
 from accel_backend.runtime.cuda_graphs.replayer import Function, Replayer
 
 FEWEST_STEPS = 3  # with fewer, copying the results costs as many launches as a replay saves
@@ -21,7 +21,7 @@ def replayed(function: Function, plan: Plan) -> Function:
     calls = [graph[step.name] for step in plan.steps if isinstance(step, Call)]
     read = (graph[name] for call in calls for name in call.sources)
     devices = {x.device for operation in (*calls, *read) for x in operation.tensors}
-    devices |= {launch.device for launch in plan.launches}
+    devices |= {step.device for step in plan.steps if isinstance(step, Launch | Check)}
     steps = len(plan.launches) + len(operators)
     if (
         steps < FEWEST_STEPS

@@ -25,6 +25,9 @@ class Parameter(NamedTuple):
     is_aligned: bool
 
 
+_FLOAT = Parameter(torch.float64, False, False)
+
+
 @dataclass(frozen=True)
 class Blueprint:
     name: str
@@ -33,14 +36,16 @@ class Blueprint:
     sizes: tuple[int, ...]  # in the call that was planned
     aligning: tuple[int, ...]  # the numbers of the sizes that the faster build takes to be aligned
     alternatives: tuple[Blueprint, ...] = ()  # for the autotuner to try
+    by_value: tuple[int, ...] = ()  # the numbers of the buffers that are passed as a float64
 
     def parameters(
         self, sizes: Sequence[int], unaligned: Collection[int] = ()
     ) -> tuple[Parameter, ...]:
         """For a launch with these sizes, whose buffers are aligned except for those numbered."""
         promised = () if any(sizes[i] % ALIGNMENT for i in self.aligning) else self.aligning
+        pointers = (Parameter(x, True, i not in unaligned) for i, x in enumerate(self.buffers))
         return (
-            *(Parameter(dtype, True, i not in unaligned) for i, dtype in enumerate(self.buffers)),
+            *(_FLOAT if i in self.by_value else each for i, each in enumerate(pointers)),
             *(Parameter(_integer_type(size), False, i in promised) for i, size in enumerate(sizes)),
         )
 
@@ -69,9 +74,9 @@ def blueprint_of(program: Program, target: Target) -> Blueprint:
     # One that is not aligned today probably varies, and should not cost the others their vectors.
     aligning = [i for i in relevant if schedule.hints[i] % ALIGNMENT == 0] or relevant
     alternatives = (blueprint_of(target.program(each), target) for each in schedule.alternatives)
-    return Blueprint(
-        program.name, program.source, (*buffers,), schedule.hints, (*aligning,), (*alternatives,)
-    )
+    by_value = (i for i, buffer in enumerate(kernel.inputs) if buffer.is_on_host)
+    details = buffers, schedule.hints, aligning, alternatives, by_value
+    return Blueprint(program.name, program.source, *map(tuple, details))
 
 
 def _aligning_symbols(kernel: Kernel) -> set[sympy.Symbol]:

@@ -58,11 +58,14 @@ class DirectKernel:
         return partial(self._launch, grid[0])
 
     def _launch(self, programs: int, *args: Any) -> None:
-        addresses, sizes = [x.data_ptr() for x in args[: self._buffers]], args[self._buffers :]
+        buffers, sizes = args[: self._buffers], args[self._buffers :]
+        addresses = [0 if type(x) is float else x.data_ptr() for x in buffers]
         unaligned: tuple[int, ...] = ()
         if math.gcd(*addresses) % ALIGNMENT:
             unaligned = tuple(i for i, address in enumerate(addresses) if address % ALIGNMENT)
         launch = self._choose(sizes, unaligned)
+        for place in self._blueprint.by_value:
+            addresses[place] = buffers[place]
         try:
             launch(programs, *addresses, *sizes)
         except RuntimeError as error:  # the driver refuses it, as for too many programs

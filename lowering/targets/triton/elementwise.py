@@ -54,6 +54,9 @@ class ElementwisePrinter(Visitor):
         self.assign(count.result, f"tl.cast({offset}, tl.int64)")
 
     def fetch(self, fetch: Fetch) -> None:
+        if isinstance(buffer := fetch.window.place.memory, Buffer) and buffer.is_on_host:
+            name = self.schedule.kernel.buffer_names[buffer]
+            return self.assign(fetch.result, expressions.cast(name, torch.float64, buffer.dtype))
         dims = self.dims(fetch.result.sequences)
         mask = self.mask(fetch.window.mask, dims)
         arguments = [

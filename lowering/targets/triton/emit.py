@@ -26,6 +26,7 @@ def emit(schedule: TritonSchedule, loops: LoopKernel, name: str, device: str) ->
         provenance=provenance(kernel),
         schedule=schedule,
         kernel=kernel,
+        by_value=[kernel.buffer_names[each] for each in kernel.inputs if each.is_on_host],
         helpers=helpers,
         body=body,
         scratch=list(schedule.scratch.values()),
