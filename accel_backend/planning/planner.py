@@ -10,6 +10,7 @@ from accel_backend.planning.frozen import frozen_operations
 from accel_backend.planning.fx import from_fx, to_fx
 from accel_backend.planning.graph import Graph
 from accel_backend.planning.in_place import write_in_place
+from accel_backend.planning.literals import move_literals
 from accel_backend.planning.liveness import Demand
 from accel_backend.planning.overwrites import Overwrites
 from accel_backend.planning.partition import Group, Partition, RefusedFusion
@@ -34,6 +35,7 @@ def captured(module: GraphModule) -> Graph:
     defer_selections(module)
     capture_subgraphs(module, captured)
     narrow_compared_floats(module.graph)
+    move_literals(module)
     remove_duplicates(module.graph)
     write_in_place(module.graph, *module.meta.get("updates", ({}, ())))
     return from_fx(module)

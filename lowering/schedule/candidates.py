@@ -20,7 +20,7 @@ from lowering.ir import (
     Value,
     walk,
 )
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import Rewriter, V
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.sizes import Size, contiguous_strides
 
@@ -64,8 +64,8 @@ def unflattened(position: Value, axes: Axes) -> dict[Axis, Index]:
 
 
 def at_positions(
-    value: Value, positions: Mapping[Axis, Index], known: Mapping[Value, Value] | None = None
-) -> Value:
+    value: V, positions: Mapping[Axis, Index], known: Mapping[Value, Value] | None = None
+) -> V:
     """The value at positions that may be data. `known` has stages to gather some results from."""
 
     def change(old: Value, new: Value) -> Value:

@@ -128,8 +128,8 @@ def _search(
     weight = apply("where", is_beyond, decisive, sort.load(weights, place))
     cutoff = Cutoff((candidates,), sort.load(values, place), left, weight, sort.topk.largest)
     chosen = cast(Positions(cutoff), torch.int32)
-    position = sort.load(positions, locate(apply("minimum", chosen, candidates.size - 1))[0])
-    position = apply("where", apply("lt", chosen, candidates.size), position, sort.length)
+    found = sort.load(positions, locate(apply("minimum", chosen, candidates.size - 1))[0])
+    position = apply("where", apply("lt", chosen, candidates.size), found, sort.length)
     results = cutoff, cast(apply("minimum", position, sort.length), torch.int64)
     return sort.launch([store_densely(each, sort.rows) for each in results])
 

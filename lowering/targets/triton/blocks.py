@@ -45,8 +45,8 @@ class Blocks(dict[Axis, int]):
         self._shapes += [stage.value.axes for stage in self.tiled_reductions]
         gathered = [a for v in kernel.values if isinstance(v, Gather) for a in v.over]
         kept = [a for stage in self.placement.resident for a in stage.axes]
-        passes = (each for each in (*kernel.stages, *kernel.scans) if each not in kernel.tile_tests)
-        reduced = [axis for each in passes for axis in each.over]
+        reduced = [a for s in kernel.stages if s not in kernel.tile_tests for a in s.over]
+        reduced += [axis for scan in kernel.scans for axis in scan.over]
         ranks = [stage.rank for stage in kernel.stages if isinstance(stage, TopK) and stage.rank]
         # Writes that meet are atomic, so programs may share them out as they do rows.
         meeting = (axis for scatter in kernel.scatters for axis in scatter.over)

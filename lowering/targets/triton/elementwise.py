@@ -75,7 +75,8 @@ class ElementwisePrinter(Visitor):
 
     def put(self, put: Put) -> None:
         scatter, block = put.scatter, self.blocks[put.source]
-        masks = [self.mask(put.window.mask, block.dims), put.when and self.blocks[put.when].text]
+        when = self.blocks[put.when].text if put.when else ""
+        masks = [self.mask(put.window.mask, block.dims), when]
         mask, pointers = " & ".join(filter(None, masks)) or "True", self.code.name("places")
         text = self._pointers(put.window, block.dims)
         self.code(f"{pointers} = {Block(text, block.dims, bool(block.dims.axes)).full}")

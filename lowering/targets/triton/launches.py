@@ -2,7 +2,7 @@
 
 import math
 
-from lowering.ir import Axis, Cutoff, Kernel, TopK, scans_used, volume, without
+from lowering.ir import Axis, Cutoff, Kernel, Scan, Stage, TopK, scans_used, volume, without
 from lowering.refusal import Refusal
 from lowering.schedule.screening import screen
 from lowering.schedule.sieve import sieve
@@ -74,7 +74,8 @@ def _as_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[Launch]:
 
 def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | None:
     """The axis to cut and the number of parts, if there are too few programs for the GPU."""
-    if not (passes := [*kernel.stages, *kernel.scans]):
+    passes: list[Stage | Scan] = [*kernel.stages, *kernel.scans]
+    if not passes:
         return None
     blocks = unsplit_blocks(kernel, sizes, gpu)
     if blocks.rows != kernel.rows:

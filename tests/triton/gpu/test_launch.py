@@ -146,3 +146,13 @@ def test_autotuning_keeps_the_fastest_tiling(monkeypatch, tmp_path):
         assert torch.equal(compiled()(x), pool(x))
         assert 2 <= len(timed) <= 5 and device.launches()[-1].warps == min(timed) < default
         assert len(timed) == len(trace.ran[0].program.schedule.alternatives) + 1
+
+
+def test_a_number_that_is_assigned_joins_the_kernel():
+    def fn(x, at):
+        y = x * 2
+        y[..., -1:] = 1.5
+        y[at] = -torch.inf
+        return y.amax(0)
+
+    check(fn, (torch.randn(9, 40), torch.tensor([2, 5])), target="triton", device="cuda")

@@ -52,8 +52,8 @@ class Interpreter:
         """A function of libdevice."""
         function = getattr(torch, {"nearbyint": "round"}.get(name, name))
 
-        def apply(x: Any, *others: Any) -> Any:
-            x, *others = tl.broadcast(x, *others) if others else [x]
+        def apply(*operands: Any) -> Any:
+            x, *others = tl.broadcast(*operands) if operands[1:] else operands
             result = function(*(torch.tensor(each.handle.data) for each in (x, *others))).numpy()
             return tl.tensor(interpreter.TensorHandle(result, x.dtype), x.type)
 
