@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lowering.ir import Axes, Dot, Index, Value, without
+from lowering.ir import Axes, Dot, Index, Load, Value, without
 from lowering.schedule import (
     Block,
     Constraint,
@@ -26,6 +26,8 @@ from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along
 from lowering.targets.cpu.product.terms import I16_PAIRS, Term
 from lowering.targets.cpu.product.thin import packed_fields, thin_product
 from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
+
+MANY_STRIPS = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -144,7 +146,10 @@ def _scalars(dot: Dot, plan: ProductPlan, tile: Staging) -> Sweep:
     is_bytes = plan.scalars.dtype == torch.int8 and lies_along(plan.scalars, dot, depth[0])
     if is_bytes and plan.term is I16_PAIRS:
         return _widened(plan, ending_with(plan.scalars.axes, *depth), tile)
-    is_across = lane is plan.rows and plan.term.step == 1
+    # Across the rows, each step of a block takes another line. Enough strips pay for turning that.
+    strips = tile.costs.vectors((plan.columns,), tile.tile, plan.columns) // plan.block[1]
+    is_turned = plan.term.step > 1 or (isinstance(plan.scalars, Load) and strips >= MANY_STRIPS)
+    is_across = lane is plan.rows and not is_turned
     last = (*depth, plan.rows) if is_across else (plan.rows, *depth)
     layout, is_flat = ending_with(plan.scalars.axes, *last), len(depth) > 1 and not is_across
     copy = tile.keep("scalars", plan.scalars, layout, is_flat, plan.term.stored)
