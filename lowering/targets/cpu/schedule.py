@@ -197,7 +197,7 @@ def _plan_products(
 
 def _with_weights_packed(schedule: CpuSchedule) -> list[Kernel]:
     for dot, plan in schedule.products.items():
-        if plan.is_packed_once(dot):
+        if len(schedule.products) == 1 and plan.is_packed_once(dot):
             width = plan.block[1] * schedule.costs.lanes
             return with_packed(schedule.kernel, dot, plan.panel, plan.columns, width)
     return []

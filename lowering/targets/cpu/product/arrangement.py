@@ -114,7 +114,9 @@ def _panel(dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:
     return packing, replace(place, index=tile.tile.relative([*strides], [*strides.values()]))
 
 
-def _in_strips(copy: CpuSweep, dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:
+def _in_strips(
+    copy: CpuSweep, dot: Dot, plan: ProductPlan, tile: Staging
+) -> tuple[CpuSweep, Place]:
     """The same copy, strip by strip. The place that is returned is right at each strip's start."""
     width = tile.costs.lanes * (1 if dot.groups else plan.block[1])
     columns, extent = plan.columns, tile.tile.extent
@@ -153,7 +155,11 @@ def _scalars(dot: Dot, plan: ProductPlan, tile: Staging) -> Sweep:
     last = (*depth, plan.rows) if is_across else (plan.rows, *depth)
     layout, is_flat = ending_with(plan.scalars.axes, *last), len(depth) > 1 and not is_across
     copy = tile.keep("scalars", plan.scalars, layout, is_flat, plan.term.stored)
-    fields = [] if copy.in_place else without(packed_fields([plan.scalars], depth), [copy.lane])
+    fields = (
+        []
+        if copy.in_place
+        else [a for a in packed_fields([plan.scalars], depth) if a is not copy.lane]
+    )
     steps = (step for step in copy.steps or () if step.axis not in fields)
     return replace(copy, steps=(*steps, *(Unrolled(axis, 1) for axis in fields)))
 

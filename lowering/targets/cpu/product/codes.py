@@ -1,6 +1,5 @@
 """Sums over short codes: distances between strings of bits, and scans of tables."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -21,6 +20,7 @@ from lowering.ir import (
     Map,
     Positions,
     Reduce,
+    Scan,
     Stage,
     TopK,
     Value,
@@ -33,25 +33,24 @@ from lowering.ir.rewrite import Rewriter
 from lowering.sizes import Sizes, exact_quotient, is_static, product
 from lowering.targets.cpu.product.kinds import BitCount, TableScan
 
-MOST_NARROW_TERMS = 1 << 15  # of 16 bits each, whose sum fits in 32
-MOST_ENTRIES = 256
+MOST_NARROW_TERMS = 1 << 15  # of 16 bits each, whose sum fits in 32. Counts stay exact as floats.
+MOST_ENTRIES = 256  # of a table, which is too few for a split ever to cut through them
+MOST_TABULATED = 1 << 16  # entries for each query, which have to stay in the cache
 LEAST_USES = 8  # of each entry of a table, which then pay for making it
 FEWEST_TABLES = 2
 _BITWISE = ("and", "or", "xor", "not")
 
 
 def settle_codes(kernel: Kernel, sizes: Sizes) -> Kernel:
+    """Small sums are made and ranked in int32, since int64 would halve the lanes."""
+
     def change(_: Value, value: Value) -> Value:
         match value:
             case Reduce(over, term, reducer) if reducer is SUM:
                 return _sum(over, term, sizes, views) or value
             case Reduce(value=Cast(Stage() as sums)) | TopK(value=Cast(Stage() as sums)):
-                is_widened = (sums.dtype, value.dtype) == (torch.int32, torch.int64)
-                return (
-                    Cast(rewrite.intern(replace(value, value=sums)), value.dtype)
-                    if is_widened
-                    else value
-                )
+                if (sums.dtype, value.dtype) == (torch.int32, torch.int64):
+                    return Cast(rewrite.intern(replace(value, value=sums)), value.dtype)
             case Positions(Cast(TopK() as topk)):
                 return Positions(topk)
             case Gather(Cast(source, dtype), over, index):
@@ -66,15 +65,13 @@ def settle_codes(kernel: Kernel, sizes: Sizes) -> Kernel:
 
 
 def _sum(over: Axes, term: Value, sizes: Sizes, views: dict[Buffer, Buffer]) -> Value | None:
-    if any(isinstance(value, Stage) for value in walk([term])):
+    if any(isinstance(value, Stage | Scan) for value in walk([term])):
         return None
     narrow = _uncast(term)
-    is_small = _counts(narrow) or narrow.dtype in SMALL_INTEGERS
-    if term.dtype.is_floating_point and _counts(narrow):
-        is_small = sizes.at_most(volume(over), MOST_NARROW_TERMS)  # so the floats are exact too
-    elif term.dtype.is_floating_point or not is_small:
+    is_small_integer = narrow.dtype in SMALL_INTEGERS and not term.dtype.is_floating_point
+    if not (_counts(narrow) or is_small_integer):
         return _table_scan(over, term, sizes)
-    if not (is_small and sizes.at_most(volume(over), MOST_NARROW_TERMS)):
+    if not sizes.at_most(volume(over), MOST_NARROW_TERMS):
         return None
     if _counts(narrow):
         total = _bit_count(over, narrow.operands[0], views)
@@ -99,7 +96,7 @@ def _uncast(term: Value) -> Value:
 
 
 def _bit_count(over: Axes, bits: Value, views: dict[Buffer, Buffer]) -> Value | None:
-    if in_words := next(_in_words(over, bits, views), None):
+    if in_words := _in_words(over, bits, views):
         over, bits = in_words
     if bits.dtype != torch.int32:
         return None
@@ -114,7 +111,7 @@ def _is_outer(over: Axes, left: Value, right: Value) -> bool:
     return shares_depth and bool(without(left.axes, right.axes) and without(right.axes, left.axes))
 
 
-def _in_words(over: Axes, bits: Value, views: dict[Buffer, Buffer]) -> Iterator[tuple[Axes, Value]]:
+def _in_words(over: Axes, bits: Value, views: dict[Buffer, Buffer]) -> tuple[Axes, Value] | None:
     """The same bits, 32 at a time, if they come straight from memory that can be read so."""
     size = bits.dtype.itemsize
     match bits:
@@ -123,20 +120,23 @@ def _in_words(over: Axes, bits: Value, views: dict[Buffer, Buffer]) -> Iterator[
     values = walk([bits], stop=lambda value: isinstance(value, Load))
     loads = [value for value in values if isinstance(value, Load)]
     if not all(_is_bitwise(value, size) for value in values):
-        return
+        return None
     for axis in over:
         length = exact_quotient(product((axis.size, size)), 4)
         if length is None or any(load.index.stride(axis) != 1 for load in loads):
             continue
         words = Axis(length)
-        made = {load: _word(load, axis, words, views) for load in loads}
-        if all(made.values()) and length != 1:
+        made: dict[Value, Value] = {
+            load: word for load in loads if (word := _word(load, axis, words, views))
+        }
+        if len(made) == len(loads) and length != 1:
             for value in values:
                 if isinstance(value, Cast):
                     made[value] = made[value.value]
                 elif isinstance(value, Map):
                     made[value] = value.map_parts(made.__getitem__)
-            yield tuple(words if each is axis else each for each in over), made[bits]
+            return tuple(words if each is axis else each for each in over), made[bits]
+    return None
 
 
 def _is_bitwise(value: Value, size: int) -> bool:
@@ -162,20 +162,19 @@ def _word(load: Load, axis: Axis, words: Axis, views: dict[Buffer, Buffer]) -> L
 
 def _table_scan(over: Axes, term: Value, sizes: Sizes) -> TableScan | None:
     """A term that sees a row only through one byte is worked out once for each value of that."""
-    values = walk([term])
-    if not any(isinstance(value, Load) and value.index.lookups for value in values):
-        return None
-    for code in reversed(values):
+    lookups = (x for value in walk([term]) if isinstance(value, Load) for x in value.index.lookups)
+    for code in reversed(walk(lookups)):
         count, tables = _entries(code), without(term.axes, code.axes)
         if not (count and tables and set(over) <= set(code.axes)):
             continue
-        rest = walk([term], stop=lambda value, code=code: value is code)
+        rest = walk([term], stop={code}.__contains__)
         seen = {a for x in rest if x is not code for index in x.indices for a in index.strides}
         rows = without(code.axes, (*over, *seen))
         is_checked = any(isinstance(x, InRange) and x is not code for x in rest)
         if not rows or is_checked or sizes.hint(volume(rows)) < LEAST_USES * count:
             continue
-        if sizes.hint(volume(tables)) >= FEWEST_TABLES:
+        fits = count * sizes.hint(volume(over)) <= MOST_TABULATED
+        if fits and sizes.hint(volume(tables)) >= FEWEST_TABLES:
             entries = Axis(count)
             codes = Cast(_as_byte(code), term.dtype)
             return TableScan((*over, entries), _tabulated(term, code, entries), codes)

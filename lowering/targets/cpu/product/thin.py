@@ -15,6 +15,7 @@ from lowering.ir import (
     Axes,
     Axis,
     Dot,
+    Index,
     Load,
     Map,
     Reduce,
@@ -95,7 +96,7 @@ class Thin:
         kept, inner = stages[0].axes, tile.within(())
         copies = {x: self._copy(x, inner) for x in self.small if not self._is_ready(x, inner)}
         inner.places |= {value: filled(copy) for value, copy in copies.items()}
-        steps = [Vector(axis, 1) for axis in without(kept, (self.rows, self.columns))]
+        steps = [Vector(axis, 1) for axis in kept if axis not in (self.rows, self.columns)]
         steps += self._steps_across(tile) if self.is_across else self._steps_along(tile)
         steps += [Unrolled(axis, 1) for axis in (*self.fields, self.columns) if axis]
         roots = [operand for stage in stages for operand in stage.operands]
@@ -243,12 +244,12 @@ def _unit_axis(
     large: Sequence[Value], over: Axes, places: Mapping[Value, Place], costs: Costs
 ) -> Axis | None:
     """Along which the bulk of every factor lies."""
-    found = set()
+    found: set[Axis | None] = set()
     for factor in large:
         read = [places[value].index for value in needed([factor], places) if value in places]
         direct = [i for i in read if not any(set(over) & set(x.axes) for x in i.lookups)]
-        bulk = max(direct, key=lambda index: costs.volume(index.axes), default=None)
-        found.add(bulk and next((a for a, stride in bulk.strides.items() if stride == 1), None))
+        bulk = max(direct, key=lambda index: costs.volume(index.axes), default=Index())
+        found.add(next((axis for axis, stride in bulk.strides.items() if stride == 1), None))
     return found.pop() if len(found) == 1 else None
 
 

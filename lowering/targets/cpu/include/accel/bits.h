@@ -16,7 +16,8 @@ INSTRUCTION(add_halves, i32, "vpmaddwd")
 #define COUNTS_OF_NIBBLES(x, lane) (0x02010100 + 0x01010101 * (((lane) & 1) + ((lane) >> 1 & 1)))
 INLINE vi32 partial_counts(vi32 word) {
     const vi32 table = {EACH_LANE(COUNTS_OF_NIBBLES, 0)};
-    return look_up_bytes_i32(table, word & 0x0f0f0f0f) + look_up_bytes_i32(table, word >> 4 & 0x0f0f0f0f);
+    const vi32 low = word & 0x0f0f0f0f, high = word >> 4 & 0x0f0f0f0f;
+    return look_up_bytes_i32(table, low) + look_up_bytes_i32(table, high);
 }
 INLINE vi32 total_counts(vi32 counts) {
     return add_halves_i32(add_bytes_i32(counts, splat_i32(0x01010101)), splat_i32(0x00010001));

@@ -66,14 +66,14 @@ INLINE void fetch_result(const product p, i64 row, const int width) {
 
 // Packs each `count` rows into one, whose lanes then hold that many steps of the depth.
 // `shift` drops the empty half of a bfloat16, and `flip` makes bytes unsigned.
-INLINE void interleave(void *panel, i64 rows, i64 width, const int count, int shift, uint32_t flip) {
+INLINE void interleave(void *panel, i64 rows, i64 width, int count, int shift, uint32_t flip) {
     const int bits = 32 / count;
     for (i64 row = 0; row < rows / count; row++)
         for (i64 column = 0; column < width; column += LANES) {
             vu32 packed = {0};
             UNROLLED for (int i = 0; i < count; i++) {
-                const vu32 one = (vu32)load_i32((i32 *)panel + (count * row + i) * width + column, LANES);
-                packed |= (one >> shift & (1u << bits) - 1) << bits * i;
+                const i32 *from = (i32 *)panel + (count * row + i) * width + column;
+                packed |= ((vu32)load_i32(from, LANES) >> shift & (1u << bits) - 1) << bits * i;
             }
             store_i32((i32 *)panel + row * width + column, (vi32)(packed ^ flip), LANES);
         }

@@ -32,7 +32,8 @@ INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, c
 INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, const FACTOR *panel,
                     const int rows, const int vectors) {
     FACTORS columns[4];
-    UNROLLED for (int j = 0; j < vectors; j++) columns[j] = F(load)(panel + j * vector_stride(p), LANES);
+    UNROLLED for (int j = 0; j < vectors; j++)
+        columns[j] = F(load)(panel + j * vector_stride(p), LANES);
     UNROLLED for (int i = 0; i < rows; i++) {
         const FACTORS scalar = F(repeat)((const FACTOR *)(scalars + i * p.row_stride));
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = ADD(scalar, columns[j], held[i][j]);
@@ -106,7 +107,8 @@ INLINE void P(stretches)(const product p, i64 rows, i64 column, i64 columns, con
         part.scalars = (const STORED *)p.scalars + done * STEP * p.depth_stride;
         part.panel = panel + done * p.panel_stride;
         part.depth = least(stretch, p.depth - done), part.resumes |= done > 0;
-        const streams ahead = streams_ahead(p, column, columns, width, done, part.depth, sizeof(FACTOR));
+        const streams ahead =
+            streams_ahead(p, column, columns, width, done, part.depth, sizeof(FACTOR));
         P(strip)(part, ahead, rows, height, vectors, p.is_run || vectors * LANES == width);
     }
 }

@@ -4,6 +4,7 @@
 #include "functions.h"
 #include "panel.h"
 
+#ifdef __x86_64__
 #define DEFINE_TERM(name, T, text)                                                                \
     INLINE v##T name(v##T scalar, v##T column, v##T sums) {                                       \
         __asm__(text " %2, %1, %0" : "+v"(sums) : "v"(column), "v"(scalar));                      \
@@ -27,13 +28,6 @@ INLINE void remove_offset(const product p, i64 rows, i64 columns) {
     }
 }
 
-// Or the compiler would regroup the additions of integers, and run out of registers.
-#if AVX
-#define IN_REGISTER(v) __asm__("" : "+v"(v))
-#else
-#define IN_REGISTER(v)
-#endif
-
 // Makes a row of bytes into scalars for the term below.
 INLINE void widen_row(i16 *to, const i8 *from, i64 length, i64 ahead) {
     i64 i = 0;
@@ -48,9 +42,18 @@ INLINE void widen_row(i16 *to, const i8 *from, i64 length, i64 ahead) {
 
 INLINE vi32 add_i16_pairs(vi32 scalar, vi32 column, vi32 sums) {
     vi32 term;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(term) : "v"(column), "v"(scalar));
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sums), "=&v"(term) : "v"(column), "v"(scalar));
     return sums;
 }
+#endif
+
+// Or the compiler would regroup the additions of integers, and run out of registers.
+#if AVX
+#define IN_REGISTER(v) __asm__("" : "+v"(v))
+#else
+#define IN_REGISTER(v)
+#endif
 
 #define DEFINE_COUNT(name, op)                                                                    \
     INLINE vi32 add_##name##_bits(vi32 scalar, vi32 column, vi32 sums) {                          \
