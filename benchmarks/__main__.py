@@ -12,7 +12,6 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,6 @@ PARTS = {
     "generation": end_to_end.generation,
     "training": end_to_end.training,
 }
-_distributions = cache(metadata.packages_distributions)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -151,7 +149,10 @@ def _setup(settings: Settings) -> dict[str, Any]:
 
 
 def _version(module: str) -> str:
-    return metadata.version(_distributions()[module][0])
+    found = (
+        each for name in (module, f"{module}-cpu") for each in metadata.distributions(name=name)
+    )
+    return next((each.version for each in found), "unknown")
 
 
 def _processor() -> str:
