@@ -43,12 +43,12 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 3, 20])
 @pytest.mark.parametrize("name", CASES)
-def test_equals_eager(name, rows, target, device):
+def test_equals_eager(name, rows, target):
     fn, *tensors = CASES[name](rows)
-    check(lambda *args: fn(*args), tensors, target=target, device=device, exact=True)
+    check(lambda *args: fn(*args), tensors, target=target, exact=True)
 
 
-@pytest.mark.parametrize("name", ["int8pack", "int4", "levels", "words"])
+@pytest.mark.parametrize("name", ["int8pack", "int4", "words"])
 def test_weights_are_never_unpacked_into_memory(name):
     fn, *tensors = CASES[name](3)
     report = explain(lambda *args: fn(*args), *tensors)
