@@ -32,7 +32,8 @@ def _efficient_attention(operator, q, k, v, bias, has_lse, dropout=0.0, causal=F
         raise NotImplementedError("the stand-in's attention has no logsumexp and no dropout")
     layouts = operator(*(x.to("meta") for x in (q, k, v)), None, False)
     result, *unused = (torch.zeros_like(x, device="cpu") for x in layouts)
-    result.copy_(F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale))
+    options = {"is_causal": causal, "scale": scale, "enable_gqa": True}
+    result.copy_(F.scaled_dot_product_attention(q, k, v, bias, **options))
     return result, *unused
 
 

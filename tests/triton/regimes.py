@@ -254,7 +254,7 @@ REGIMES = {
     "cutoff": Regime("resident bisection", ranked(300), rows(700), quick=False),
     "nucleus": Regime("streamed buckets", nucleus, lambda: (peaked_and_flat(9001),), quick=False),
     "nucleus_of_few_rows": Regime(
-        "split, resident sort, resident, resident bisection, split, resident",
+        "split, resident sort, resident, resident bisection, resident",
         nucleus,
         lambda: (peaked_and_flat(33001)[::2],),
         quick=False,

@@ -24,6 +24,7 @@ from lowering.ir import (
     Scan,
     TopK,
     Value,
+    walk,
 )
 from lowering.ir.dtypes import HALVES
 from lowering.ir.folds import cast
@@ -47,7 +48,9 @@ def cut_off_in_runs(kernel: Kernel, sizes: Sizes) -> tuple[list[Kernel], Kernel,
     if cutoff.budget.dtype in HALVES:
         raise Refusal("sums that are rounded to half precision cannot be taken apart")
     (column,) = cutoff.over
-    statistics, operands = passes_apart(kernel, cutoff.operands, cutoff.over, sizes)
+    early = _found_without_cutoffs(kernel, column)
+    statistics, found = passes_apart(kernel, [*early, *cutoff.operands], cutoff.over, sizes)
+    known, operands = dict(zip(early, found)), found[len(early) :]
     order = TopK(cutoff.over, cutoff.value, Axis(column.size), cutoff.largest, cutoff.nan_first)
     sort = LongSort(kernel, order, cutoff.axes, operands[0])
     budget = operands[1]
@@ -55,12 +58,19 @@ def cut_off_in_runs(kernel: Kernel, sizes: Sizes) -> tuple[list[Kernel], Kernel,
     count = power_of_two(sizes.hint(ceil_div(column.size, merging.RUN)))
     block = min(LONGEST_BLOCK, MOST_CANDIDATES // count)
     within = _within_budget(sort, runs.outputs, budget, block)
-    found = _search(sort, runs.outputs, within.outputs[0], budget, block)
-    value, position = (Load(buffer, Index.flat(sort.rows)) for buffer in found.outputs)
-    known = dict.fromkeys(kernel.results_of(cutoff), position) | {cutoff: value}
+    search = _search(sort, runs.outputs, within.outputs[0], budget, block)
+    value, position = (Load(buffer, Index.flat(sort.rows)) for buffer in search.outputs)
+    known |= dict.fromkeys(kernel.results_of(cutoff), position) | {cutoff: value}
     rest = replace(kernel, stores=tuple(map(Rewriter(change=known.get), kernel.stores)))
-    runs, within, found, rest = map(insert_broadcasts, (runs, within, found, rest))
-    return [*statistics, runs], within, found, rest
+    runs, within, search, rest = map(insert_broadcasts, (runs, within, search, rest))
+    return [*statistics, runs], within, search, rest
+
+
+def _found_without_cutoffs(kernel: Kernel, column: Axis) -> list[Value]:
+    """One number of each row, such as its maximum. They share the launches of the first passes."""
+    stages = (s for s in kernel.stages if s.over == (column,) and set(s.axes) <= set(kernel.rows))
+    early = (s for s in stages if not any(isinstance(x, Cutoff | Scan) for x in walk([s])))
+    return [result for stage in early for result in kernel.results_of(stage)]
 
 
 def _weighed_runs(sort: LongSort, weight: Value | None) -> Kernel:
