@@ -90,6 +90,7 @@ DEFINE_SCANS(i32, LANES, INT32_MIN, INT32_MAX)
 DEFINE_SCANS(i64, HALF, INT64_MIN, INT64_MAX)
 
 // The logarithm of a sum of exponentials is held as a peak, and the sum relative to that.
+#define WIDEST_GAP 80  // past which the lesser sum is lost anyway, and to underflow is slow
 #define DOUBLING_PAIR(T, distance)                                                                \
     if (distance < LANES)                                                                         \
         x = both_##T(x, (running_logaddexp_##T){                                                  \
@@ -100,7 +101,8 @@ DEFINE_SCANS(i64, HALF, INT64_MIN, INT64_MAX)
         return (running_logaddexp_##T){splat_##T(-__builtin_inf()), {0}};                         \
     }                                                                                             \
     INLINE running_logaddexp_##T both_##T(running_logaddexp_##T a, running_logaddexp_##T b) {     \
-        const v##T gap = blend_##T(a.peak == b.peak, splat_##T(0), abs_##T(a.peak - b.peak));     \
+        const v##T apart = smaller_##T(abs_##T(a.peak - b.peak), splat_##T(WIDEST_GAP));          \
+        const v##T gap = blend_##T(a.peak == b.peak, splat_##T(0), apart);                        \
         const v##T high = blend_##T(a.peak > b.peak, a.sum, b.sum);                               \
         const v##T low = blend_##T(a.peak > b.peak, b.sum, a.sum);                                \
         return (running_logaddexp_##T){MAXIMUM(a.peak, b.peak), high + low * exp_##T(-gap)};      \
