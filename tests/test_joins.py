@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.harness import check, explain
 
-pytestmark = pytest.mark.quick_on("cpu")
+pytestmark = pytest.mark.quick_on("ir")
 
 
 def assigned(x, y):

@@ -99,13 +99,15 @@ def test_a_threshold_stands_for_the_sort(fn):
     check(fn, args, target="ir", exact=True)
 
 
-@pytest.mark.quick_on("cpu")
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [ascending, both_per_row])
 def test_thresholds_on_each_target(target, fn):
     check(fn, (logits(), *settings()), target=target, exact=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
+)
 def test_sums_are_rounded_to_a_half_type_before_they_are_compared(dtype):
     def fn(*args):
         return ascending(*args), shifted(*args)
@@ -115,6 +117,7 @@ def test_sums_are_rounded_to_a_half_type_before_they_are_compared(dtype):
     check(fn, args, target="ir", exact=True)
 
 
+@pytest.mark.slow
 def test_budgets_beyond_every_sum():
     k, _ = settings()
     p = torch.tensor([0.0, 2.0, -1.0, torch.nan, 0.0, torch.inf, 0.5])[:, None]
@@ -131,6 +134,7 @@ def test_a_sort_that_is_needed_anyway_is_not_worked_round():
     assert not any("cutoff" in source for source in sources)
 
 
+@pytest.mark.slow
 def test_a_rank_out_of_range_raises():
     k, p = settings()
     with pytest.raises(IndexError):
@@ -162,7 +166,7 @@ def largest_k_of_the_batch(x, k):
     return x.masked_fill_(x < kth, -torch.inf)
 
 
-@pytest.mark.quick_on("cpu")
+@pytest.mark.quick_on("ir")
 def test_a_k_that_is_read_from_a_tensor(target):
     calls = [(logits(), torch.randint(1, most, (ROWS, 1))) for most in (30, 20)]
     with torch._dynamo.config.patch(capture_scalar_outputs=True):

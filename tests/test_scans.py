@@ -5,6 +5,8 @@ import torch
 
 from tests.harness import check, explain
 
+pytestmark = pytest.mark.quick_on("ir")
+
 
 def awkward(*shape):
     """With ties, both zeros, both infinities and NaN."""
@@ -38,6 +40,7 @@ def test_logcumsumexp_keeps_small_beginnings(target):
     check(lambda x: x.logcumsumexp(1), (x,), target=target)
 
 
+@pytest.mark.quick_on("loops")
 def test_a_scan_fuses_with_what_is_around_it(target):
     def draw(logits, uniform):
         sums = logits.softmax(-1).cumsum(-1)
@@ -54,6 +57,7 @@ def test_a_long_sum_has_eagers_digits():
     assert len(trace.report.kernels) == 1 + (torch.get_num_threads() > 1)
 
 
+@pytest.mark.slow
 def test_scans_along_two_dimensions_take_two_kernels():
     check(lambda x: x.cumsum(0).cumsum(1), (torch.randn(50, 70),), target="cpu")
 
@@ -63,6 +67,7 @@ def sorted_both_ways(x):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+@pytest.mark.slow
 def test_sorts_of_any_length(dtype):
     def rows(length):
         """Wide keys, keys that differ in their last bits, narrow ones, and mostly the last."""
@@ -95,7 +100,7 @@ def test_any_rank(target):
     check(lambda x: x.kthvalue(300), (x,), target=target, exact=True)
 
 
-@pytest.mark.parametrize("length", [9, 200])
+@pytest.mark.parametrize("length", [9, pytest.param(200, marks=pytest.mark.slow)])
 def test_searchsorted(target, length):
     def fn(sequence, values):
         left = torch.searchsorted(sequence, values)
@@ -105,6 +110,6 @@ def test_searchsorted(target, length):
     check(fn, (sequence, awkward(3, 50)), target=target, exact=True)
 
 
-@pytest.mark.parametrize("count", [5, 100])
+@pytest.mark.parametrize("count", [5, pytest.param(100, marks=pytest.mark.slow)])
 def test_isin(target, count):
     check(torch.isin, (awkward(3, 90), awkward(count) / 2), target=target, exact=True)

@@ -127,7 +127,7 @@ def _inverted(b: Builder, match: Match, ranks: Operand, dim: int) -> Operand | N
 
 def _is_whole_order(pick: Node) -> bool:
     """Whether it takes the positions of a sort to put the rows back in their order."""
-    is_order = pick.target is operator.getitem and pick.args[1] == 1
+    is_order = pick.target is operator.getitem and pick.args[1:] == (1,)
     return is_order and any(user.target is aten.scatter.src for user in pick.users)
 
 

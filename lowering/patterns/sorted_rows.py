@@ -111,7 +111,8 @@ class SortedRows:
             return Threshold(bound, counts_equal, is_before, lag)
         (rising, rounded), less = _before_rounding(rising), None
         if isinstance(rising, Map) and rising.op == "sub":
-            (rising, rounded), less = _before_rounding(rising.args[0]), rising.args[1]
+            minuend, less = rising.args
+            rising, rounded = _before_rounding(minuend)
         sums = rising.value if isinstance(rising, Cast) else rising
         if not isinstance(sums, Read) or not self.runs_along_ranks(sums):
             return None

@@ -45,7 +45,7 @@ def searchsorted(
 
 
 @rule(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(b: Builder, values: Any, boundaries: Operand, **options: bool) -> Operand:
+def bucketize(b: Builder, values: Any, boundaries: Operand, **options: Any) -> Operand:
     if boundaries.ndim != 1:
         raise Refusal("the boundaries are not one list")
     return searchsorted(b, boundaries, values, **options)

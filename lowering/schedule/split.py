@@ -104,7 +104,8 @@ def _is_cut(value: Value, axis: Axis) -> bool:
 
 
 def _first_stages(kernel: Kernel, axis: Axis, done: Mapping[Value, Buffer]) -> list[Stage | Scan]:
-    cut = [x for x in (*kernel.stages, *kernel.scans) if _is_cut(x, axis) and x not in done]
+    every: list[Stage | Scan] = [*kernel.stages, *kernel.scans]
+    cut = [x for x in every if _is_cut(x, axis) and x not in done]
     return [stage for stage in cut if set(cut).isdisjoint(walk(stage.operands))]
 
 

@@ -11,6 +11,7 @@ from lowering.rules.builder import Builder, replaced
 from lowering.rules.indexing import take_along
 from lowering.rules.operand import Operand
 from lowering.rules.scatters.places import Places
+from lowering.rules.selection import comes_after
 from lowering.sizes import is_static
 
 MOST_UNROLLED = 8  # indices for each row that are compared one by one, in a row of any length
@@ -101,13 +102,5 @@ def _are_values_of(topk: TopK, source: Operand) -> bool:
 
 def _is_chosen(b: Builder, index: Operand, dim: int, topk: TopK) -> Operand:
     """Whether each score is among the best k: whether it comes no later than the k-th in order."""
-    scores, after = _scores(b, topk), index.ndim - dim - 1
     worst, place = (b.narrow(x, dim, topk.k - 1, 1) for x in (b.values_at(index), index))
-    is_better = scores > worst if topk.largest else scores < worst
-    is_tied = scores.apply("eq", worst)
-    if scores.dtype.is_floating_point:
-        ours, theirs = scores.apply("ne", scores), worst.apply("ne", worst)
-        first, second = (ours, theirs) if topk.nan_first else (theirs, ours)
-        is_better, is_tied = is_better | (first & ~second), is_tied | (ours & theirs)
-    places = b.places(scores.shape[dim], after)
-    return is_better | (is_tied & places.apply("le", place.to(places.dtype)))
+    return ~comes_after(_scores(b, topk), dim, topk.largest, worst, place)

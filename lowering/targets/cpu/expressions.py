@@ -41,6 +41,7 @@ OPERATORS = {
 class ExpressionPrinter(Visitor):
     def __init__(self, loops: LoopKernel, held_as: Narrowing) -> None:
         self.code = Lines()
+        self.kernel = loops.kernel
         self.held_as = held_as
         self.lane: Axis | None = None
         self.counts_lanes = False  # whether a loop along the lanes keeps their number in `n`

@@ -42,7 +42,6 @@ class Printer(ProductPrinter):
     def __init__(self, schedule: CpuSchedule, loops: LoopKernel) -> None:
         super().__init__(loops, schedule.held_as, schedule.products)
         self.keys: list[str] = []  # each says which tile a cached copy holds
-        self.kernel = loops.kernel
         self._schedule = schedule
         self._accumulators: dict[Stage, Accumulator] = {}
         self._totals: dict[Seed, str] = {}
