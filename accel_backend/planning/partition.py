@@ -15,7 +15,7 @@ from accel_backend.planning.dependencies import Dependencies
 from accel_backend.planning.liveness import Demand
 from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Candidate, Trials, Verdict
-from accel_backend.planning.units import Units
+from accel_backend.planning.units import Units, is_total
 from accel_backend.torch_compat import must_run_in_order, mutates
 from lowering.ir import Const, Dot, Origin, Patch, Tensor
 from lowering.refusal import Refusal
@@ -76,11 +76,14 @@ class Partition:
         edges = [(source, unit) for source, unit in edges if source is not unit.overwrites]
         edges.sort(key=lambda edge: -self._sizes.hint(edge[0].numel))  # the most traffic first
         products = [edge for edge in edges if isinstance(edge[0].stage, Dot)]
-        others = [edge for edge in edges if not isinstance(edge[0].stage, Dot)]
+        of_products = {unit for _, unit in products}
+        totals = [edge for edge in edges if is_total(edge[1]) and edge[1] not in of_products]
+        later = {*products, *totals}
+        others = [edge for edge in edges if edge not in later]
         for chain in self._chains():
             self._try_chain(chain)
         # Groups that have grown are asked again. Products wait until their readers are one group.
-        for source, unit in (*others, *others, *products):
+        for source, unit in (*others, *others, *products, *totals, *totals):
             self._try_merge(source, unit)
         self.steps: list[Step] = self._dependencies.in_order()
         self.groups = [step for step in self.steps if isinstance(step, Group)]

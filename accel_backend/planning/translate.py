@@ -125,7 +125,7 @@ class Translation:
         """Tells the rule whether it must, or may, overwrite its first argument."""
         first = next(iter(node.all_input_nodes), None)
         if first and mutates(node):
-            if owner(first).op != "placeholder":
+            if owner(first).op != "placeholder" and (is_view(first) or len(first.users) > 1):
                 raise Refusal(IN_PLACE)
             b.destination = self.from_memory(first, b.target)
         elif first in self.lowered and len(first.users) == 1 and self.epoch[first] == self._now:

@@ -61,6 +61,7 @@ class Units:
                     or isinstance(tensor.body, Patch)
                     or tensor in self.folded
                     or tensor in self.hoisted
+                    or (_looks_up(tensor) and any(map(is_total, users)))
                     or (
                         len({user.stage or user for user in users}) > 1 and tensor not in repeatable
                     )
@@ -139,6 +140,11 @@ def _dependencies_first(roots: Iterable[Tensor]) -> list[Tensor]:
             pending += [] if read.tensor in graph else [read.tensor]
             graph.add_edge(tensor, read.tensor)
     return list(nx.dfs_postorder_nodes(graph, "roots"))[:-1] if graph else []
+
+
+def is_total(tensor: Tensor) -> bool:
+    """As a mean loss is. Whatever shares its kernel has no rows left to work on apart."""
+    return bool(tensor.stage) and tensor.numel == 1
 
 
 def _is_in_memory(tensor: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule
 
+from accel_backend.frontend.blocks import partition_in_blocks
 from accel_backend.frontend.ties import find_ties, keep_ties_exact
 from accel_backend.torch_compat.weights import mark_frozen
 
@@ -47,10 +48,13 @@ def through_aot_autograd(
         return compile_boxed
 
     def partition(joint: GraphModule, *args: Any, **options: Any) -> tuple[GraphModule, ...]:
-        ties = find_ties(joint.graph)
-        graphs = min_cut_rematerialization_partition(joint, *args, **options)
-        keep_ties_exact(graphs[1], ties)
-        return graphs
+        def by_least_cut(module: GraphModule, outputs: int) -> tuple[GraphModule, GraphModule]:
+            ties, given = find_ties(module.graph), options | {"num_fwd_outputs": outputs}
+            graphs = min_cut_rematerialization_partition(module, *args, **given)
+            keep_ties_exact(graphs[1], ties)
+            return graphs
+
+        return partition_in_blocks(joint, options["num_fwd_outputs"], by_least_cut)
 
     # Our compilers only take note of a graph, so the backward one need not wait for its call.
     with _patched(force_non_lazy_backward_lowering=True):

@@ -13,6 +13,7 @@ from lowering.rules.builder import Builder
 from lowering.rules.operand import Operand
 from lowering.rules.registry import RULES_BY_NAME, aten, rule
 from lowering.rules.scalars import coefficient
+from lowering.rules.scatters import add_in_place
 from lowering.rules.views import transpose
 from lowering.sizes import product
 
@@ -32,6 +33,11 @@ def addmm(
     b: Builder, bias: Operand, left: Operand, right: Operand, beta: Any = 1, alpha: Any = 1
 ) -> Operand:
     return add_bias(b, matmul(b, left, right), bias, left, beta, alpha)
+
+
+@rule(aten.addmm_.default)
+def add_product_in_place(b: Builder, total: Operand, left: Operand, right: Operand) -> Operand:
+    return add_in_place(b, total, matmul(b, left, right))
 
 
 def add_bias(

@@ -116,6 +116,13 @@ def copy_in_place(b: Builder, x: Operand, source: Operand, non_blocking: bool = 
     return b.scatter(x, x.shape, range(x.ndim), source.to(x.dtype))
 
 
+@rule(aten.add_.Tensor)
+def add_in_place(b: Builder, x: Operand, terms: Operand, alpha: Any = 1) -> Operand:
+    if alpha != 1 or not isinstance(terms, Operand) or terms.widened().dtype != x.dtype:
+        raise Refusal("only a tensor is added in place, to one of its arithmetic type")
+    return b.scatter(x, x.shape, range(x.ndim), terms.widened(), "add")
+
+
 @rule(aten.embedding_dense_backward.default)
 def embedding_backward(
     b: Builder, gradient: Operand, index: Operand, rows: Size, padding: Size, by_frequency: bool
