@@ -201,6 +201,7 @@ CALLS = {
     aten.empty.memory_format: lambda op, x: op((2, 6)).slice_scatter(x[:, 0].float()),
     aten.empty_like.default: lambda op, x: op(x).slice_scatter(x),
     aten.new_empty.default: lambda op, x: op(x, (2, 6)).slice_scatter(x[:, 0]),
+    aten.zero.default: lambda op, x: op(x),
     aten.fill.Tensor: lambda op, x: op(x, x[1, 1, 1]),
     aten.copy.default: lambda op, x: x.slice_scatter(op(x[..., :3], x[0, :, 3:]), 2, 0, 3),
     aten.alias.default: lambda op, x: op(x).clone(),

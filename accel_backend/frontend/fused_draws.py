@@ -52,7 +52,8 @@ def _standard_normal(like: Tensor) -> Tensor:
     """Box and Muller's. Half a turn gives the sine its whole distribution, by a short series."""
     radius = (_standard_exponential(like) * 2).sqrt()
     angle = (_fraction(like) + (2.0**-25 - 0.5)) * math.pi
-    square, ratio = angle * angle, 1 / math.factorial(13)
+    square = angle * angle
+    ratio: Any = 1 / math.factorial(13)
     for power in range(11, 0, -2):
         ratio = 1 / math.factorial(power) - square * ratio
     return radius * angle * ratio

@@ -75,8 +75,8 @@ def blueprint_of(program: Program, target: Target) -> Blueprint:
     aligning = [i for i in relevant if schedule.hints[i] % ALIGNMENT == 0] or relevant
     alternatives = (blueprint_of(target.program(each), target) for each in schedule.alternatives)
     by_value = (i for i, buffer in enumerate(kernel.inputs) if buffer.is_on_host)
-    details = buffers, schedule.hints, aligning, alternatives, by_value
-    return Blueprint(program.name, program.source, *map(tuple, details))
+    details = (*buffers,), schedule.hints, (*aligning,), (*alternatives,), (*by_value,)
+    return Blueprint(program.name, program.source, *details)
 
 
 def _aligning_symbols(kernel: Kernel) -> set[sympy.Symbol]:
