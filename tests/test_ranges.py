@@ -138,3 +138,13 @@ def test_population_count(dtype, target, monkeypatch):
     x = torch.cat([edges, torch.randint(limits.min, limits.max, (99,), dtype=dtype)])
     for got, each in zip(in_kernels(lambda x: [-x, -(x & 255)], x, target=target), (x, x & 255)):
         assert got.tolist() == [(n % 2**limits.bits).bit_count() for n in each.tolist()]
+
+
+@pytest.mark.quick_on("nki")
+def test_python_floats_that_change_between_calls(target):
+    def fn(x, temperature, floor):
+        return (x / temperature).softmax(-1), x > 1 - floor
+
+    x = torch.tensor([[0.1, 0.25, -3.0, 1 - 0.7]])
+    calls = (x, 0.5, 0.9), (x, 0.6, 0.7), (x, 2.0, 0.75)
+    assert len(check(fn, *calls, target=target, dynamic=None).plans) == 2

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from accel_backend.planning.graph import TensorType, TracedSize, is_size
 from accel_backend.planning.plan import EMPTY
+from accel_backend.planning.python_floats import is_among_numbers, is_float, is_on_python_floats
 from accel_backend.planning.symbols import Symbols
 from accel_backend.torch_compat import aten, changes_layout, is_view, mutates, operator_name
 from lowering.ir import Axis, Origin, Patch, Read, Tensor
@@ -43,6 +44,8 @@ class Translation:
         if writer := next(filter(changes_layout, graph.nodes), None):
             reason = f"{operator_name(writer.target)} may change a layout in place"
             withheld = dict.fromkeys(graph.nodes, reason)
+        if any(x.device.type != "cpu" for node in graph.nodes for x in _examples(node)):
+            withheld = {**withheld, **dict.fromkeys(filter(is_among_numbers, graph.nodes), "")}
         self._uses_patterns = True
         self._translate(graph, withheld)
         if any(self._needs_whole(node, x) for node in graph.nodes for x in node.all_input_nodes):
@@ -56,7 +59,7 @@ class Translation:
         self.bypassed: dict[object, Node] = {}  # the stages that patterns mean to do without
         self.epoch: dict[Node, int] = {}
         self._now = 0
-        self._in_memory: dict[Node, Tensor] = {}
+        self._in_memory: dict[tuple[Node, bool], Tensor] = {}
         for node in graph.nodes:
             self.epoch[node] = self._now
             if node.op == "call_function" and _examples(node):
@@ -65,7 +68,7 @@ class Translation:
                         raise Refusal(withheld[node])
                     self.lowered[node] = self._lower(node)
                 except Refusal as refusal:
-                    self.refusals[node] = str(refusal)
+                    self.refusals[node] = "" if is_on_python_floats(node) else str(refusal)
             if mutates(node):
                 self._now += 1
                 self._in_memory = {}
@@ -102,7 +105,8 @@ class Translation:
             raise Refusal(IN_PLACE if mutates(node) else DRAW if _draws(node) else NO_RULE)
         examples = _examples(node)
         device = examples[0].device
-        if any(x.device != device for arg in node.all_input_nodes for x in _examples(arg)):
+        tensors = (x for x in node.all_input_nodes if x in self.lowered or not is_float(x))
+        if any(x.device != device for arg in tensors for x in _examples(arg)):
             raise Refusal("its tensors are on several devices")
         target = self.target_for(device)
         # A view's pieces are never stored, so no later step would notice an empty one.
@@ -211,22 +215,22 @@ class Translation:
             raise Refusal(f"an argument of type {kind} is only known at run time")
         if node in self.lowered and self.epoch[node] == self._now:
             return Operand(b, self.lowered[node])
-        return Operand(b, self.from_memory(node, target))
+        return Operand(b, self.from_memory(node, target, is_on_host=example.device != b.device))
 
-    def from_memory(self, node: Node, target: Target) -> Tensor:
-        if node not in self._in_memory:
+    def from_memory(self, node: Node, target: Target, is_on_host: bool = False) -> Tensor:
+        if (key := (node, is_on_host)) not in self._in_memory:
             layout = self._layout(node.meta["val"], target)
-            axes, origin = tuple(map(Axis, layout.shape)), self._origin(node)
+            axes, origin = tuple(map(Axis, layout.shape)), self._origin(node, is_on_host)
             tensor = Tensor(axes, layout.dtype, None, origin, layout.strides, owner(node))
-            self._in_memory[node] = tensor
-        tensor = self._in_memory[node]
+            self._in_memory[key] = tensor
+        tensor = self._in_memory[key]
         target.check(Read(tensor, (), ()))
         return tensor
 
-    def _origin(self, node: Node) -> Origin:
+    def _origin(self, node: Node, is_on_host: bool = False) -> Origin:
         operation = node.meta["operation"]
-        is_frozen = node.meta.get("is_frozen", False)
-        origin = Origin(operation.op, operation.location, operation.code, is_view(node), is_frozen)
+        traits = is_view(node), node.meta.get("is_frozen", False), is_on_host
+        origin = Origin(operation.op, operation.location, operation.code, *traits)
         self.node_of[origin] = node
         return origin
 

@@ -156,3 +156,18 @@ def test_a_number_that_is_assigned_joins_the_kernel():
         return y.amax(0)
 
     check(fn, (torch.randn(9, 40), torch.tensor([2, 5])), target="triton", device="cuda")
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_python_float_that_changes_is_an_argument(mode):
+    def fn(x, temperature, floor):
+        probs = (x.float() / temperature).softmax(-1)
+        return ((probs > 1 - floor) * probs).amax(0).amax() + (x * temperature).amax(1).amin()
+
+    x = torch.randn(8, 64, device="cuda").bfloat16()
+    with traced() as trace:
+        compiled = torch.compile(fn, backend="accel", mode=mode)
+        for settings in ((0.5, 0.9), (0.7, 0.99), (1.3, 0.2), (0.1, 0.95), (0.3, 0.95)):
+            torch.testing.assert_close(compiled(x, *settings), fn(x, *settings), atol=0.02, rtol=0)
+    assert len(trace.plans) == 2 and not trace.fallbacks  # Dynamo takes the first as constants
+    assert {launch.target for launch in trace.ran} == {"triton"}
