@@ -49,15 +49,13 @@ def may_collide(scatter: ir.Scatter, partition: Axis | None) -> bool:
 
 def bins_of(scatter: ir.Scatter, partition: Axis | None) -> int | None:
     """How many places a sum can choose from, if they are few and the same for a whole tile."""
-    buffer, index, lookups = scatter.buffer, scatter.index, list(scatter.index.lookups.values())
-    if scatter.combine != "add" or partition not in scatter.over or len(lookups) != 1:
+    buffer, index = scatter.buffer, scatter.index
+    if scatter.combine != "add" or partition not in scatter.over or len(index.lookups) != 1:
         return None
     if len(scatter.over) == 1 or any(map(index.stride, scattered_axes(scatter))):
         return None
-    count = max(
-        (n for n, stride in zip(buffer.shape, buffer.strides, strict=True) if stride == lookups[0]),
-        default=0,
-    )
+    dims = zip(buffer.shape, buffer.strides, strict=True)
+    count = max((n for n, stride in dims if stride in index.lookups.values()), default=0)
     return count if 0 < count <= MOST_BINS else None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from lowering.ir import Axes, Buffer, Dot, Index, Kernel, Value
+from lowering.ir import Axes, Buffer, Dot, Index, Kernel, Stage, Value
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.schedule import (
     Array,
@@ -95,7 +95,7 @@ class NkiSchedule(Schedule):
                 for name, factor in named
             )
             reads = {value: place for copy in copies for place, value in copy.writes}
-            results = {dot: (self._sums[dot],)}
+            results: dict[Stage, tuple[Place, ...]] = {dot: (self._sums[dot],)}
             sweeps[dot] = Sweep((dot,), (), reads, results=results, copies=copies, in_place=True)
         return sweeps
 

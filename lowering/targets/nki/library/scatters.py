@@ -81,6 +81,7 @@ def tally(
     """
     rows, columns = bins.shape
     if digits > 0:
+        assert columns <= 512, "float32 would not hold the sums of so many bytes"
         terms = nl.ndarray(values.view(nl.uint8).shape, nl.bfloat16)
         nisa.tensor_copy(terms, values.view(nl.uint8))
     else:
