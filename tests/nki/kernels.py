@@ -51,6 +51,10 @@ def whole(*shape, dtype=torch.float32):
     return torch.randint(-4, 5, shape).to(dtype)
 
 
+def slow_but(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
 def wide(*shape, dtype=torch.int64):
     limits = torch.iinfo(dtype)
     return torch.randint(limits.min, limits.max, shape, dtype=dtype)

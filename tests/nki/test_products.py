@@ -62,8 +62,9 @@ PROGRAMS = [
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_equals_eager(program, condition):
     with conditions(**CONDITIONS[condition]):
-        kernel = check(*program(), exact=True).kernels[-1]
-    assert ("keep_chosen" if "experts" in program.__name__ else "turn_into") in kernel.source
+        kernels = check(*program(), exact=True).kernels
+    routine = "keep_chosen" if "experts" in program.__name__ else "turn_into"
+    (kernel,) = (each for each in kernels if routine in each.source)
     assert kernel.inspect("trn1").estimated_seconds > 0
 
 

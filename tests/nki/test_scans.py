@@ -2,7 +2,16 @@
 
 import pytest
 
-from tests.nki.kernels import CONDITIONS, SOME_SLOW, awkward, check, conditions, whole, wide
+from tests.nki.kernels import (
+    CONDITIONS,
+    SOME_SLOW,
+    awkward,
+    check,
+    conditions,
+    slow_but,
+    whole,
+    wide,
+)
 
 SCANS = {
     "sums": lambda: (lambda x: (x.cumsum(1), (x > 0).cumsum(0)), awkward(130, 600)),
@@ -14,7 +23,7 @@ SCANS = {
 
 
 @pytest.mark.parametrize("condition", SOME_SLOW)
-@pytest.mark.parametrize("name", SCANS)
+@pytest.mark.parametrize("name", slow_but(SCANS, "extremes", "logsumexp"))
 def test_scan(name, condition):
     with conditions(**CONDITIONS[condition]):
         report = check(*SCANS[name]())

@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from tests.nki.kernels import CONDITIONS, SOME_SLOW, awkward, check, conditions, whole, wide
+from tests.nki.kernels import (
+    CONDITIONS,
+    SOME_SLOW,
+    awkward,
+    check,
+    conditions,
+    slow_but,
+    whole,
+    wide,
+)
 
 
 def reduced(how, base, values):
@@ -53,7 +62,7 @@ SCATTERS = {
 
 
 @pytest.mark.parametrize("condition", SOME_SLOW)
-@pytest.mark.parametrize("name", SCATTERS)
+@pytest.mark.parametrize("name", slow_but(SCATTERS, "sum", "maximum", "last wins", "in place"))
 def test_scatter(name, condition):
     with conditions(**CONDITIONS[condition]):
         report = check(*SCATTERS[name](), exact=True)
