@@ -297,7 +297,7 @@ def test_equal_layers_are_planned_once():
             x = (x @ weight).softmax(-1)
         return [x]
 
-    tensors = [torch.randn(16, 16) for _ in range(7)]
+    tensors = [torch.randn(16, 16) for _ in range(13)]
     compiled = planned(capture(layers, tensors), tensors, "ir")
     launches = compiled.plan.launches
     assert len(launches) >= 6 and len({launch.program for launch in launches}) <= len(launches) // 3
