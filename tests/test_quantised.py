@@ -48,7 +48,7 @@ def test_equals_eager(name, rows, target):
     check(lambda *args: fn(*args), tensors, target=target, exact=True)
 
 
-@pytest.mark.parametrize("name", ["int8pack", "int4", "words"])
+@pytest.mark.parametrize("name", ["int8pack", "int4", "levels", "words"])
 def test_weights_are_never_unpacked_into_memory(name):
     fn, *tensors = CASES[name](3)
     report = explain(lambda *args: fn(*args), *tensors)

@@ -13,6 +13,7 @@ MOST_INLINED = 48  # operators that one unit takes in
 MOST_REPEATED = 4  # operators of a tensor that each of its users computes for itself
 MOST_REPEATED_UNLOADED = 12  # the same, if it is made from small tensors alone
 MOST_IN_PRODUCT = 12  # operators of a product's operand, which is computed again for each tile
+UNPACKING = 1 / 8  # of an operator
 MOST_CHAINED = 3  # lookups in one unit, each of which depends on the last
 LARGE = 1 << 16  # elements, beyond which repeating a costly operator is worse than a launch
 
@@ -125,7 +126,7 @@ class Units:
             if tensor in seen or _is_in_memory(tensor) or tensor in self._roots or is_small:
                 continue
             seen.add(tensor)
-            if tensor.stage or _is_costly(tensor) or sum(map(_computes, seen)) > MOST_IN_PRODUCT:
+            if tensor.stage or _is_costly(tensor) or sum(map(_effort, seen)) > MOST_IN_PRODUCT:
                 return False
             pending += [read.tensor for read in tensor.reads]
         return True
@@ -157,6 +158,11 @@ def _is_view(tensor: Tensor) -> bool:
 
 def _computes(tensor: Tensor) -> bool:
     return bool(tensor.reads) and not _is_view(tensor)
+
+
+def _effort(tensor: Tensor) -> float:
+    """Work on integers counts for less: it unpacks weights that would be far larger in memory."""
+    return _computes(tensor) * (1 if tensor.dtype.is_floating_point else UNPACKING)
 
 
 def _looks_up(tensor: Tensor) -> bool:

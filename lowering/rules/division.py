@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lowering.ir.dtypes import HALVES
+from lowering.ir.dtypes import HALVES, extremes
 from lowering.refusal import Refusal
 from lowering.rules.arithmetic import is_number, promoted, second_operand
 from lowering.rules.builder import Builder
@@ -68,9 +68,8 @@ def _of_integers(op: str, b: Builder, x: Any, y: Any) -> Operand:
     if isinstance(y, Operand) or not b.sizes.at_most(1, y):
         raise Refusal("integers are divided with rounding only by a positive number")
     x, divisor = promoted(b, x), promoted(b, y)
-    number = divisor.tensor.constant
-    if isinstance(number, int) and number > 0 and number.bit_count() == 1:
-        return x.apply("shr", number.bit_length() - 1) if op == "floordiv" else x & number - 1
+    if isinstance(y, int) and y.bit_count() == 1 and y <= extremes(b.result.dtype)[1]:
+        return x.apply("shr", y.bit_length() - 1) if op == "floordiv" else x & y - 1
     return x.apply(op, divisor)
 
 
