@@ -244,7 +244,7 @@ REGIMES = {
         exact=False,
         quick=False,
     ),
-    "scans": Regime("streamed", scans, lambda: (whole(2, 9001),)),
+    "scans": Regime("streamed", scans, lambda: (whole(2, 9001),), quick=False),
     "scans_of_columns": Regime("streamed", scans, lambda: (whole(1, 150, 70),), quick=False),
     "atomics": Regime(
         "resident, resident, resident, resident",
@@ -337,10 +337,16 @@ REGIMES = {
     "product_of_float16": Regime("resident", fused_product, factors(33, 70, 37, torch.float16)),
     "product_of_float64": Regime("resident", fused_product, factors(33, 21, 37, torch.float64)),
     "product_of_int32": Regime("resident", fused_product, factors(20, 21, 9, torch.int32)),
-    "product_of_int8": Regime("resident", lambda a, b: a @ b.T, factors(70, 21, 37, torch.int8)),
+    "product_of_int8": Regime(
+        "resident", lambda a, b: a @ b.T, factors(70, 21, 37, torch.int8), quick=False
+    ),
     "grouped_product": Regime("resident", experts, routed(torch.bfloat16, is_sorted=True)),
-    "groups_added_up": Regime("resident", weighted_experts, routed(torch.float32, is_sorted=True)),
-    "unsorted_groups": Regime("resident", experts, routed(torch.float32, is_sorted=False)),
+    "groups_added_up": Regime(
+        "resident", weighted_experts, routed(torch.float32, is_sorted=True), quick=False
+    ),
+    "unsorted_groups": Regime(
+        "resident", experts, routed(torch.float32, is_sorted=False), quick=False
+    ),
     "gate_and_up": Regime(
         "resident",
         lambda x, both: torch.mul(*(x @ both.T).unflatten(1, (-1, 2)).unbind(2)),
