@@ -111,6 +111,14 @@ def test_blocks_at_dynamic_sizes(small_blocks):
     assert len(trace.plans) == 2 and in_blocks(trace.plans[0])
 
 
+def test_a_batch_without_labels_has_no_gradient(small_blocks):
+    def fn(x, weight, bias, labels):
+        return F.cross_entropy(F.linear(x, weight, bias).flatten(0, 1), labels.flatten())
+
+    *tensors, labels = batches()
+    assert in_blocks(check(fn, (*tensors, labels.fill_(-100)), target="cpu", grad=True).plans[0])
+
+
 def test_logits_that_are_returned_stay_whole(small_blocks):
     def fn(x, weight, bias, labels):
         logits = F.linear(x, weight, bias).flatten(0, 1)

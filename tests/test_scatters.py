@@ -30,6 +30,7 @@ REAL = {
     "maximum": lambda x, at, new: x.scatter_reduce(
         0, spread(at, new), new / 0, "amax", include_self=False
     ),
+    "histogram": lambda x, at, new: (new / new[0]).histc(50, -3, 3),
     "minimum": lambda x, at, new: x[:, 0].scatter_reduce(0, at, new[:, 0], "amin"),
     "mean": lambda x, at, new: x.scatter_reduce(0, spread(at, new), new, "mean"),
 }

@@ -38,11 +38,17 @@ def hoist_gradients(scores: Node, backward: Collection[Node]) -> list[Node]:
         for user, (args, kwargs) in before.items():
             user.args, user.kwargs = args, kwargs
     for gradient in gradients:
-        users, scaled = list(gradient.users), edit(aten.mul.Tensor, gradient, tangent)
+        users, scaled = list(gradient.users), _scaled(edit, gradient, tangent)
         for user in users:
             user.replace_input_with(gradient, scaled)
     edit.finish([one])
     return gradients
+
+
+def _scaled(edit: Editor, gradient: Node, tangent: Node) -> Node:
+    """A mean over no labels has an infinite tangent, and yet gradients of 0."""
+    is_zero = edit(aten.eq.Scalar, gradient, 0)
+    return edit(aten.masked_fill.Scalar, edit(aten.mul.Tensor, gradient, tangent), is_zero, 0)
 
 
 def _wide_around(scores: Node) -> set[Node]:
