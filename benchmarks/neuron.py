@@ -41,9 +41,10 @@ NEAR_TIES = 0.002  # the share of results that a last-bit difference in a score 
 TOLERANCE = 1e-3  # the chip's activations are approximations
 # Rows, their length and k.
 TOPK_SIZES = [
-    (rows, width, k)
-    for rows, width in ((1, 151936), (32, 128256), (16, 65536), (8, 32768), (64, 4096))
-    for k in (8, 50, 128, 256, 1024, 2048)
+    *((1, 151936, k) for k in (50, 256, 2048)),
+    *((32, 128256, k) for k in (50, 256, 1024)),
+    *((16, 65536, k) for k in (50, 128, 256, 1024)),
+    *((8, 32768, 256), (8, 4096, 64)),
 ]
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
-from benchmarks import neuron
+from benchmarks import neuron, neuron_recordings
 from benchmarks.workloads import WORKLOADS
 from lowering.sizes import Sizes
 from lowering.targets.nki import families, planning
@@ -33,6 +34,15 @@ def test_fits_and_keeps_its_scores_on_chip(name):
 def test_fusion_pays(name):
     fn, inputs = WORKLOADS[name].build(1.0)
     assert neuron.unfused_seconds(fn, *inputs) >= 1.5 * neuron.estimated_seconds(fn, *inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", neuron_recordings.PROGRAMS)
+def test_within_a_tenth_of_the_better_recorded_time(name):
+    fn, shapes, dtype, *recorded = neuron_recordings.PROGRAMS[name]
+    with FakeTensorMode():
+        inputs = [torch.zeros(shape, dtype=dtype) for shape in shapes]
+    assert neuron.estimated_seconds(fn, *inputs) * 1e6 <= 1.1 * min(filter(None, recorded))
 
 
 def test_matmul_is_close_to_awss(monkeypatch):
