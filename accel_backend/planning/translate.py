@@ -133,7 +133,7 @@ class Translation:
                 raise Refusal(IN_PLACE)
             b.destination = self.from_memory(first, b.target)
         elif first in self.lowered and len(first.users) == 1 and self.epoch[first] == self._now:
-            tensor, uses = self.lowered[first], []
+            tensor, uses = self.lowered[first], list[Node]()
             map_arg((node.args, node.kwargs), uses.append)
             if isinstance(getattr(tensor, "body", None), Patch) and uses.count(first) == 1:
                 b.spare = tensor

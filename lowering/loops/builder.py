@@ -187,7 +187,7 @@ class _Builder:
         place = Place(store.buffer, store.index)
         if not isinstance(store, Scatter) or store.is_plain:
             return self._write(values, place, store.value)
-        source, when = values[store.value], store.when and values[store.when]
+        source, when = values[store.value], values[store.when] if store.when else None
         window = replace(values.window(place), mask=values.mask(store.axes))
         self.scopes.emit(Put(store, window, source, when))
 

@@ -129,7 +129,7 @@ class _Printer(Visitor):
 
     def put(self, put: Put) -> None:
         when = f" if {self._operand(put.when)}" if put.when else ""
-        window, source = map(self._operand, (put.window, put.source))
+        window, source = self._operand(put.window), self._operand(put.source)
         self._line(f"{window} {put.scatter.combine or ''}= {source}{when}")
 
     def move(self, move: Move) -> None:

@@ -122,8 +122,8 @@ def _affine(value: Value) -> Index | None:
             return index
         case Cast(x):
             return _affine(x)
-        case Map("neg", (x,)) if index := _affine(x):
-            return index * -1
+        case Map("neg", (x,)) if negated := _affine(x):
+            return negated * -1
         case Map("add" | "sub" | "mul" as op, (x, y)) if (a := _affine(x)) and (b := _affine(y)):
             if op != "mul":
                 return a + b * (1 if op == "add" else -1)

@@ -118,8 +118,8 @@ class _Weighing:
                 values = _product(weights.gains, weights.scores) if weights.gains else None
                 return replace(weights, gains=(), values=values)
             case Dot(_, left, right, None) if (left in self._waiting) != (right in self._waiting):
-                weights, values = (left, right) if left in self._waiting else (right, left)
-                return replace(self._weights(weights), values=values)
+                waiting, values = (left, right) if left in self._waiting else (right, left)
+                return replace(self._weights(waiting), values=values)
         raise Refusal("the operands of a product must be ready before it starts")
 
     def _entropy(self, value: Value) -> _Reading | None:

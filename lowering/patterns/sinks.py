@@ -32,7 +32,7 @@ def weights_of_one_piece(
     dim, cat = weights.dim(dim), _unshifted(softmax.args[0], softmax.args[1])
     if cat.target is not aten.cat.default or weights.tensor.body is None:
         return None
-    pieces, along = (*match.lowered(cat.args), 0)[:2]
+    pieces, along = match.lowered(cat.args[0]), (*cat.args, 0)[1]
     if {weights.dim(along), weights.dim(softmax.args[1])} != {dim} or len(pieces) != 2:
         return None
     start, length = slice_bounds(b, weights.shape[dim], start, end, step)
@@ -53,7 +53,7 @@ def _folded(b: Builder, x: Operand, dim: int) -> Any:
     return (x, b.scalar(1, x.dtype)) if x.shape[dim] == 1 else b.fold(SOFTMAX, x, [dim])
 
 
-def _unshifted(node: Node, dim: int) -> Any:
+def _unshifted(node: Any, dim: int) -> Any:
     """The logits, from which their own maximum may have been taken."""
     if node.target is not aten.sub.Tensor or node.kwargs or not isinstance(node.args[1], Node):
         return node

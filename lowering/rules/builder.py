@@ -205,7 +205,9 @@ class Builder:
         axes = [Axis(size) for size in x.shape]
         here = [*map(Index.of, axes)]
         operands = self.at(x.widened(), here), self.at(budget, here)
-        found = Cutoff((axes[dim],), *operands, weights and self.at(weights, here), largest)
+        found = Cutoff(
+            (axes[dim],), *operands, self.at(weights, here) if weights else None, largest
+        )
         kept = replaced(axes, dim, Axis(1))
         return self._tensor(kept, found).to(x.dtype), self._tensor(kept, Positions(found))
 
@@ -261,7 +263,7 @@ class Builder:
         at = [*map(Index.of, along)]
         position = (at[p] if isinstance(p, int) else Index.of(self.at(p, at)) for p in places)
         looked_up = (axis for dim, axis in enumerate(along) if dim not in places and axis.size != 1)
-        written = self.at(values, at), combine, when and self.at(when, at)
+        written = self.at(values, at), combine, self.at(when, at) if when else None
         over = () if is_distinct else tuple(looked_up)
         patch = Patch(self._to_overwrite(x), along, over, tuple(position), *written)
         result = self._tensor(tuple(map(Axis, x.shape)), patch)

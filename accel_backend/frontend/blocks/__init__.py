@@ -43,7 +43,7 @@ def partition_in_blocks(
     for module in (forward, backward):
         marked = [x for x in module.graph.nodes if x.meta.get(_BLOCKS) is (module is forward)]
         for scores in marked:
-            region = region_of(scores, module.graph.nodes) if scores.users else None
+            region = region_of(scores, set(module.graph.nodes)) if scores.users else None
             if region and (count := count_blocks(region)) > 1:
                 unroll(region, count)
         if marked:

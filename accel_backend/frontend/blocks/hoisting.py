@@ -32,7 +32,7 @@ def hoist_gradients(scores: Node, backward: Collection[Node]) -> list[Node]:
     one = edit(aten.full.default, [], 1, dtype=like.dtype, device=like.device)
     for user in cone.intersection(before):
         user.replace_input_with(tangent, one)
-    region = region_of(scores, scores.graph.nodes)
+    region = region_of(scores, set(scores.graph.nodes))
     gradients = _linear_results(region, one) if region and count_blocks(region) > 1 else []
     if not gradients:
         for user, (args, kwargs) in before.items():

@@ -15,7 +15,8 @@ def loss_by_rows(scores: Node) -> None:
     """`nll_loss` gives its count with its sum, so the gradients would seem to wait for both."""
     for node in _after(scores):
         if node.target is aten.nll_loss_forward.default and shape_of(node.all_input_nodes[1]):
-            edit, picks = Editor(node), list(node.users)
+            edit = Editor(node)
+            picks: list[Any] = list(node.users)
             results = _nll_loss(edit, *node.args)
             for pick in picks:
                 pick.replace_all_uses_with(results[pick.args[1]])

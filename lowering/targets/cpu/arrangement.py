@@ -74,7 +74,7 @@ class Arranger:
         # Copies of the phases, since another pass may make the same stages in places of its own.
         upstream = map(replace, dict.fromkeys(phase.upstream()))
         feeds = [self._whole(each, bundles_of(each), tile) for each in upstream]
-        sweeps = []
+        sweeps: list[CpuSweep] = []
         for bundle in bundles:
             if isinstance(carry := bundle.members[0], Carry):
                 results = self._placement.kernel.results_of(carry)

@@ -14,6 +14,8 @@ from lowering.ir import (
     Kernel,
     Map,
     Reduce,
+    Scan,
+    Stage,
     Store,
     TopK,
     Value,
@@ -102,7 +104,8 @@ def _part_counts(kernel: Kernel, axis: Axis) -> set[int]:
 def _height(kernel: Kernel, axis: Axis) -> int:
     """The most rows along the axis that a partial kernel would work on."""
     beside = set[Axis]()
-    for stage in (each for each in (*kernel.stages, *kernel.scans) if axis in each.over):
+    passes: list[Stage | Scan] = [*kernel.stages, *kernel.scans]
+    for stage in (each for each in passes if axis in each.over):
         beside.update(without(stage.axes, [axis, getattr(stage, "rank", None) or axis]))
         beside.update(stage.over[: stage.over.index(axis)] if isinstance(stage, TopK) else ())
     return volume(beside)

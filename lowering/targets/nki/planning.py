@@ -80,7 +80,7 @@ def _stage_for_a_routine(kernel: Kernel) -> int | None:
     """The first that needs one, or else the first topk that may gain by one."""
     least = _SMALL_K if volume(kernel.rows) <= PARTITIONS else LARGE_K
     stages = kernel.stages
-    chosen = [stage for stage in stages if isinstance(stage, Cutoff)]
+    chosen: list[Cutoff | TopK] = [stage for stage in stages if isinstance(stage, Cutoff)]
     chosen += [s for s in stages if isinstance(s, TopK) and (s.k > least or _is_beyond_search(s))]
     return stages.index(chosen[0]) if chosen else None
 
