@@ -25,7 +25,7 @@ FORBIDDEN = {
     "*.py": TARGETS,
     "ir/*.py": {"lowering.targets", "lowering.passes", "lowering.rules", "torch.fx"},
     "passes/*.py": {"lowering.targets", "lowering.schedule", "lowering.rules", "torch.fx"},
-    "schedule/*.py": {"lowering.targets", "lowering.loops", "lowering.rules", "torch.fx"},
+    "schedule/**/*.py": {"lowering.targets", "lowering.loops", "lowering.rules", "torch.fx"},
     "loops/*.py": {"lowering.targets", "lowering.rules", "torch.fx"},
     "rules/*.py": TARGETS | {"torch.fx"},
     "patterns/*.py": TARGETS,
