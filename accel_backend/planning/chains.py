@@ -1,5 +1,6 @@
 """Finds the products whose operand comes from a softmax, and where such a chain may start."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from accel_backend.planning.units import Units
@@ -13,21 +14,24 @@ MOST_LOOKED_AT = 16  # units, so that a long residual stream is not followed to 
 class Chain:
     starts: list[Tensor]  # to try in turn: the product that makes the scores, then their peak
     product: Tensor
+    beside: list[Tensor]  # other reductions of the scores or the weights, such as their total
 
 
-def chain_to(product: Tensor, units: Units) -> Chain | None:
+def chain_to(product: Tensor, units: Units, readers: Mapping[Tensor, list[Tensor]]) -> Chain | None:
     """Only a guess, which saves building kernels: `weigh_in_one_pass` has the last word."""
     if not isinstance(dot := product.stage, Dot):
         return None
-    peaks = [
-        unit
-        for unit in _upstream(product, units)
-        if unit.stage and _finds_peak(unit) and volume(unit.stage.over) == volume(dot.over)
-    ]
-    if not peaks:
+
+    def reduces_keys(unit: Tensor) -> bool:
+        return isinstance(unit.stage, Fold | Reduce) and volume(unit.stage.over) == volume(dot.over)
+
+    before = _upstream(product, units)
+    if not (peaks := [unit for unit in before if reduces_keys(unit) and _finds_peak(unit)]):
         return None
     scores = [unit for unit in _upstream(peaks[-1], units) if isinstance(unit.stage, Dot)]
-    return Chain([*scores[:1], peaks[-1]], product)
+    wide = (unit for unit in before if unit.numel == volume((*peaks[-1].axes, *dot.over)))
+    beside = [x for unit in wide for x in readers[unit] if reduces_keys(x) and x not in before]
+    return Chain([*scores[:1], peaks[-1]], product, beside)
 
 
 def _upstream(unit: Tensor, units: Units) -> list[Tensor]:

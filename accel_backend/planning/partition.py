@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, pairwise
-from itertools import product as pairings
 
 import networkx as nx
 from torch.fx import Node
@@ -17,7 +16,7 @@ from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Candidate, Trials, Verdict
 from accel_backend.planning.units import Units, is_total
 from accel_backend.torch_compat import must_run_in_order, mutates
-from lowering.ir import Const, Dot, Origin, Patch, Tensor
+from lowering.ir import Const, Dot, Origin, Patch, Reduce, Tensor, volume
 from lowering.refusal import Refusal
 from lowering.targets.base import Target
 
@@ -64,7 +63,6 @@ class Partition:
         self._refused: dict[tuple[Group, Group], tuple[Tensor, Tensor, str]] = {}
         self._chained: dict[Tensor, set[Tensor]] = {}  # for a product, what makes its weights
         self._group_of = self._one_group_each()
-        self._dependencies = self._connect(demand)
         edges = [
             (source, unit)
             for unit in self._group_of
@@ -73,6 +71,8 @@ class Partition:
         ]
         for source, unit in edges:
             self._readers[source].append(unit)
+        chains = list(self._chains())
+        self._dependencies = self._connect(demand, chains)
         edges = [(source, unit) for source, unit in edges if source is not unit.overwrites]
         edges.sort(key=lambda edge: -self._sizes.hint(edge[0].numel))  # the most traffic first
         products = [edge for edge in edges if isinstance(edge[0].stage, Dot)]
@@ -80,11 +80,15 @@ class Partition:
         totals = [edge for edge in edges if is_total(edge[1]) and edge[1] not in of_products]
         later = {*products, *totals}
         others = [edge for edge in edges if edge not in later]
-        for chain in self._chains():
+        for chain in chains:
             self._try_chain(chain)
         # Groups that have grown are asked again. Products wait until their readers are one group.
         for source, unit in (*others, *others, *products, *totals, *totals):
             self._try_merge(source, unit)
+        # A long result of a reduction can stream into its reader only once its product has joined.
+        for source, unit in others:
+            if isinstance(source.stage, Reduce) and self._group_of[source].products:
+                self._try_merge(source, unit)
         self.steps: list[Step] = self._dependencies.in_order()
         self.groups = [step for step in self.steps if isinstance(step, Group)]
 
@@ -137,7 +141,7 @@ class Partition:
     def _is_given(self, tensor: Tensor) -> bool:
         return isinstance(tensor.body, Const) or self._node(tensor).op == "placeholder"
 
-    def _connect(self, demand: Demand) -> Dependencies:
+    def _connect(self, demand: Demand, chains: Iterable[Chain]) -> Dependencies:
         graph = nx.DiGraph()
         graph.add_nodes_from([*demand.eager, *self._group_of.values()])
 
@@ -149,6 +153,12 @@ class Partition:
                 graph.add_edge(self._group_of.get(read) or maker(self._node(read)), group)
         graph.add_edges_from(pairwise(filter(must_run_in_order, demand.eager)))
         graph.add_edges_from(list(self._around_writes(graph, demand)))
+        for chain in chains:  # so that these lie between its ends, and merge with it
+            end = self._group_of[chain.product]
+            beside = (self._group_of[unit] for unit in chain.beside)
+            graph.add_edges_from(
+                [(each, end) for each in beside if not nx.has_path(graph, end, each)]
+            )
         return Dependencies(graph, self._priority)
 
     def _maker(self, node: Node, demand: Demand) -> Step:
@@ -172,16 +182,13 @@ class Partition:
         return step if isinstance(step, Node) else max(map(self._node, step.members))
 
     def _chains(self) -> Iterator[Chain]:
-        for unit, group in list(self._group_of.items()):
-            if group.target.limits.chains_products and (chain := chain_to(unit, self._units)):
-                yield chain
+        able = (x for x, group in self._group_of.items() if group.target.limits.chains_products)
+        return filter(None, (chain_to(unit, self._units, self._readers) for unit in able))
 
     def _try_chain(self, chain: Chain) -> None:
-        """All at once, since no part of it pays by itself. The total may divide the product."""
-        for start, end in pairings(
-            chain.starts, (chain.product, *self._readers[chain.product][:1])
-        ):
-            self._try_merge(start, end, is_chain=True)
+        """All at once, since no part of it pays by itself."""
+        for start in chain.starts:
+            self._try_merge(start, chain.product, is_chain=True)
             if (group := self._group_of[start]) is self._group_of[chain.product]:
                 self._chained[chain.product] = set(group.members)
                 return
@@ -213,12 +220,14 @@ class Partition:
     def _check_members(self, group: Group) -> None:
         """The refusals that need no kernel to be built."""
         members, sources = set(group.members), self._units.sources
-        first = [product for product in group.products if product not in self._chained]
-        if len(first) > 1:
-            raise Refusal("products share a kernel only through a softmax")
+        first = [x for x in group.products if x not in self._chained and _has_matrices(x)]
+        if len(first) > 1 + group.target.limits.pairs_products or len({x.numel for x in first}) > 1:
+            raise Refusal("products share a kernel only through a softmax, or side by side")
         chained = {unit for product in group.products for unit in self._chained.get(product, ())}
-        if any((members - chained) & sources[product].keys() for product in group.products):
-            raise Refusal("a product would compute its operand again for each tile")
+        for product in group.products:
+            operands = (members - chained) & sources[product].keys()
+            if not all(_is_read_once(operand, product) for operand in operands):
+                raise Refusal("a product would compute its operand again for each tile")
         for patch in (member for member in members if isinstance(member.body, Patch)):
             if patch.overwrites in members or not members.isdisjoint(self._readers[patch]):
                 raise Refusal("a scatter works on a tensor in memory")
@@ -232,3 +241,16 @@ class Partition:
     def _outputs(self, members: Sequence[Tensor]) -> Iterable[Tensor]:
         inside = set(members)
         return (m for m in members if m in self._roots or not inside.issuperset(self._readers[m]))
+
+
+def _has_matrices(product: Tensor) -> bool:
+    """Or else one factor is a vector, and it is a mere sum."""
+    dot = product.stage
+    assert isinstance(dot, Dot)
+    return bool(dot.left_axes and dot.right_axes)
+
+
+def _is_read_once(operand: Tensor, product: Tensor) -> bool:
+    """As the matrix is, in a product with a vector."""
+    assert product.stage
+    return operand.numel == volume((*product.axes, *product.stage.over))
