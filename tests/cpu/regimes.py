@@ -111,7 +111,7 @@ regime(
     "widened",
     lambda x, y: torch.where(x.T > 0, y, -y),
     lambda n: [(a := n(150), b := n(99)), (b, a)],
-    torch.int8,
+    torch.int16,
 )
 regime(
     "kept_exponentials",

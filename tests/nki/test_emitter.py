@@ -237,7 +237,7 @@ def test_a_result_in_another_layout_can_be_written_to():
     [
         (lambda x: x.amax(1), torch.float64, "no float64"),
         (lambda x: x * x, torch.int64, "no int64"),
-        (lambda x: x * x, torch.int32, "exact only up to"),
+        (lambda x: x.cumprod(1, dtype=x.dtype), torch.int32, "exact only up to"),
         (lambda x: x @ x, torch.int32, "integer matrices only of 8 bits"),
         (lambda x: x.sin(), torch.float32, "between -pi and pi"),
     ],
