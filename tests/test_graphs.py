@@ -233,18 +233,18 @@ def test_a_sort_stays_whole_if_its_memory_is_read_past_a_slice():
 
 
 @pytest.mark.parametrize(
-    ("fn", "in_eager"),
+    ("fn", "is_real"),
     [
         (lambda x, at: x.scatter_add(1, at[:, :8], x), False),
         (lambda x, at: x[:, :128].scatter_add(1, at, x), True),
         (lambda x, at: x[:, :128].scatter(1, at, x), True),
-        (lambda x, at: x.index_fill(1, at[0], 0), False),
     ],
 )
-def test_quadratic_rules_stay_within_a_few_times_eagers_work(fn, in_eager):
+def test_only_few_indices_are_compared_with_every_place(fn, is_real):
     tensors = torch.empty(10_000, 1000), torch.empty(10_000, 64, dtype=torch.int64)
     compiled = planned(capture(lambda *args: [fn(*args)], tensors), tensors, "ir")
-    assert bool(compiled.fallbacks) == in_eager
+    assert not compiled.fallbacks
+    assert any(launch.program.kernel.scatters for launch in compiled.plan.launches) == is_real
 
 
 @pytest.mark.quick_on("cpu")

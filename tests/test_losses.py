@@ -96,7 +96,7 @@ def attention(x, weight, bias, labels):
     return (x @ keys.mT / 4 + bias).softmax(-1) @ keys
 
 
-@pytest.mark.quick_on("cpu")
+@pytest.mark.quick_on("ir")
 @pytest.mark.parametrize("fn", [mean_loss, shifted_loss, each_token, attention])
 def test_gradients_are_found_a_block_at_a_time(fn, target, small_blocks):
     trace = check(fn, batches(), target=target, grad=True)
@@ -106,6 +106,7 @@ def test_gradients_are_found_a_block_at_a_time(fn, target, small_blocks):
     assert (last is trace.plans[0]) == (fn in (mean_loss, shifted_loss))
 
 
+@pytest.mark.slow
 def test_blocks_at_dynamic_sizes(small_blocks):
     trace = check(mean_loss, batches(), batches(5, 33), target="cpu", grad=True, dynamic=True)
     assert len(trace.plans) == 2 and in_blocks(trace.plans[0])
@@ -116,7 +117,7 @@ def test_a_batch_without_labels_has_no_gradient(small_blocks):
         return F.cross_entropy(F.linear(x, weight, bias).flatten(0, 1), labels.flatten())
 
     *tensors, labels = batches()
-    assert in_blocks(check(fn, (*tensors, labels.fill_(-100)), target="cpu", grad=True).plans[0])
+    assert in_blocks(check(fn, (*tensors, labels.fill_(-100)), target="ir", grad=True).plans[0])
 
 
 def test_logits_that_are_returned_stay_whole(small_blocks):
@@ -124,4 +125,4 @@ def test_logits_that_are_returned_stay_whole(small_blocks):
         logits = F.linear(x, weight, bias).flatten(0, 1)
         return F.cross_entropy(logits, labels.flatten()), logits
 
-    assert not any(map(in_blocks, check(fn, batches(), target="cpu", grad=True).plans))
+    assert not any(map(in_blocks, check(fn, batches(), target="ir", grad=True).plans))

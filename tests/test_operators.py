@@ -37,6 +37,7 @@ SPELLINGS = {
 LEFT_OUT = ("empty", "empty_like", "new_empty", "round.decimals", "masked.", "nn.functional.unfold")
 LEFT_OUT += ("sparse.", "bmm.triton", "nn.functional.silu.complex", "as_strided_scatter")
 LEFT_OUT += ("nn.functional.batch_norm.without_cudnn",)
+LEFT_OUT += ("bincount",)  # no sample asserts its length
 RULE_NAMES = {op.overloadpacket.__name__ for op in RULES if op.namespace == "aten"}
 OPERATORS = {
     info.full_name: info

@@ -40,7 +40,7 @@ def scatters_in(trace):
     return [each for launch in trace.ran for each in launch.program.kernel.scatters]
 
 
-@pytest.mark.quick_on("cpu", "loops")
+@pytest.mark.quick_on("cpu")
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_scatter(name, target):
     assert scatters_in(check(REAL[name], arguments(), target=target))
@@ -71,7 +71,7 @@ def test_gradients_of_lookups(target):
     assert scatters_in(check(fn, (x.requires_grad_(), at, new), target=target, grad=True))
 
 
-@pytest.mark.quick_on("cpu")
+@pytest.mark.quick_on("loops")
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_bags(mode, target):
     def fn(table, at, offsets, weights):
@@ -83,6 +83,16 @@ def test_bags(mode, target):
     table[at[5]] = table[at[8]] = torch.nan
     offsets = torch.tensor([0, 0, 5, 90, 90, 300, COUNT, COUNT])
     assert scatters_in(check(fn, (table, at, offsets, new[:, 0]), target=target))
+
+
+def test_a_count_whose_length_is_asserted():
+    def fn(at):
+        counts = at.bincount(minlength=ROWS)
+        torch._check(counts.shape[0] == ROWS)
+        return counts * 2
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert scatters_in(check(fn, arguments()[1:2], target="ir"))
 
 
 def test_sums_are_repeatable():
@@ -119,7 +129,7 @@ def search(rows, items):
     return queries, corpus - 4, torch.randint(items, (rows, 70))
 
 
-@pytest.mark.quick_on("cpu")
+@pytest.mark.quick_on("loops")
 @pytest.mark.parametrize("rows", [3, 40])
 @pytest.mark.parametrize("fn", HIDING)
 def test_a_mask_stands_for_a_scatter(fn, rows, target):

@@ -17,6 +17,7 @@ NEAR_TIES = 0.01
 SEVERAL_REDUCTIONS = {"chamfer_distance", "one_cosine", "top5_accuracy"}
 BEYOND_NKI = {"topk_of_integers", "topk_of_doubles", "hamming", "mean_pool"}  # 64-bit values
 BEYOND_NKI |= {"grouped_router", "repetition_penalty"}  # fused, but with larger intermediates
+BEYOND_NKI |= {"half_search", "threshold_assigned"}  # past k = 64, a routine on stored scores wins
 
 
 @cache

@@ -289,6 +289,14 @@ class _Run(Visitor, AxisTensors):
             total = total + self.vars[var] * self.sizes.value(stride)
         return total
 
+    def _offsets(self, window: Window) -> torch.Tensor:
+        if not window.place.strips:
+            return self._numbers(window.address)
+        axis, width, first = window.place.strips
+        sequence, value = window.address.spans[axis].sequence, self.sizes.value
+        within = (self._steps(axis, sequence) + value(sequence.start - first)) % width
+        return self._numbers(window.address) - within * (value(window.address.stride(axis)) - 1)
+
     def _touched(self, window: Window) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The memory, which positions exist, and the offsets of those."""
         memory = window.place.memory
@@ -296,9 +304,7 @@ class _Run(Visitor, AxisTensors):
             self.memory[memory] = torch.full([self.sizes.value(memory.count)], JUNK).to(
                 memory.dtype
             )
-        offsets, exists = torch.broadcast_tensors(
-            self._numbers(window.address), self._exists(window.mask)
-        )
+        offsets, exists = torch.broadcast_tensors(self._offsets(window), self._exists(window.mask))
         if not ((offsets[exists] >= 0) & (offsets[exists] < len(self.memory[memory]))).all():
             raise AssertionError("an access is out of bounds")
         return self.memory[memory], exists, offsets[exists]

@@ -91,7 +91,7 @@ def _still_checked(
     """Where `x` is broadcast, no address uses the index, so a select keeps its check alive."""
     if not isinstance(index.tensor.element, InRange) or _varies(b, x.tensor, dim):
         return found
-    return b.where(b.reshape(index, (*index.shape, *[1] * trailing_dims)) < 0, 0, found)
+    return b.where(b.reshape(index, (*index.shape, *[1] * trailing_dims)).apply("eq", -1), 0, found)
 
 
 def _varies(b: Builder, tensor: Tensor, dim: int) -> bool:

@@ -30,6 +30,9 @@ class Place:
     index: Index
     padded: Axis | None = None  # along which whole vectors may be read and written
     ahead: Size | None = None  # how far beyond each read to ask for memory early
+    # An axis, a width and a first position. The index holds only at the start of each strip of that
+    # width, and within a strip the elements are neighbours.
+    strips: tuple[Axis, int, Size] | None = None
 
     @property
     def dtype(self) -> torch.dtype:

@@ -42,8 +42,14 @@ def test_regime_at_other_sizes_and_on_other_machines(name, seed, instructions, p
     run(fn, tensors, regime.exact, dynamic=seed % 2 == 1)
 
 
-@pytest.mark.parametrize("build", ["portable", pytest.param("AVX", marks=pytest.mark.slow)])
-def test_regimes_under_address_sanitizer(build, tmp_path):
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "portable and (turned or kept)",
+        *(pytest.param(build, marks=pytest.mark.slow) for build in ("portable", "AVX")),
+    ],
+)
+def test_regimes_under_address_sanitizer(chosen, tmp_path):
     command = compiler.command()
     found = subprocess.run(
         [*command, "-print-file-name=libasan.so"], capture_output=True, text=True
@@ -56,7 +62,7 @@ def test_regimes_under_address_sanitizer(build, tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "ACCEL_CACHE_DIR": str(tmp_path),
     }
-    tests = [f"{__file__}::test_regime", "-k", build, "-qs", "-p", "no:cacheprovider"]
+    tests = [f"{__file__}::test_regime", "-k", chosen, "-qs", "-p", "no:cacheprovider"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True
     )

@@ -117,7 +117,7 @@ def _panel(dot: Dot, plan: ProductPlan, tile: Staging) -> tuple[Sweep, Place]:
 def _in_strips(
     copy: CpuSweep, dot: Dot, plan: ProductPlan, tile: Staging
 ) -> tuple[CpuSweep, Place]:
-    """The same copy, strip by strip. The place that is returned is right at each strip's start."""
+    """The same copy, strip by strip, and the place that it fills."""
     width = tile.costs.lanes * (1 if dot.groups else plan.block[1])
     columns, extent = plan.columns, tile.tile.extent
     outer = without(ending_with(plan.panel.axes, *dot.over), (*dot.over, columns))
@@ -133,7 +133,8 @@ def _in_strips(
     steps.insert(next((i for i, x in enumerate(steps) if x.axis is columns), len(steps)), strip)
     written = Place(memory, within + start * (depth - 1), columns)
     starts = within + Index({columns: depth - 1}, (1 - depth) * tile.tile[columns].start)
-    return replace(copy, steps=tuple(steps), writes=((written, plan.panel),)), Place(memory, starts)
+    read = Place(memory, starts, strips=(columns, width, tile.tile[columns].start))
+    return replace(copy, steps=tuple(steps), writes=((written, plan.panel),)), read
 
 
 def _is_panel_ready(dot: Dot, plan: ProductPlan, tile: Staging) -> bool:
