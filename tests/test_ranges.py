@@ -41,8 +41,11 @@ def test_a_running_sum_keeps_terms_that_cancel_and_sums_that_overflow(target):
     x[0, 0], x[0, 33] = 1e7, -1e7
     x[1, -3:] = torch.tensor([3e38, 3e38, -3e38])
     compiled = planned(capture(lambda x: [x.cumsum(1)], [x]), [x], target)
-    assert bool(compiled.fallbacks) == (target == "nki")  # which has no float64
-    assert_relatively_close(compiled(x), [x.cumsum(1)])
+    assert not compiled.fallbacks
+    want = x.cumsum(1)
+    if target == "nki":  # which has no float64 to come back from infinity with
+        want[1, -1] = torch.inf
+    assert_relatively_close(compiled(x), [want])
 
 
 @pytest.mark.quick_on("cpu")

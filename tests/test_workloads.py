@@ -42,7 +42,7 @@ def test_serving_workload_fuses(name, target):
     assert 1 <= len(plan.launches) <= MOST_KERNELS and not [*plan.eager_operators()]
 
 
-@pytest.mark.quick_on("cpu", "nki")
+@pytest.mark.quick_on("cpu")
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name, target):
     model, inputs = MODELS[name](True)

@@ -62,7 +62,7 @@ def test_regimes_under_address_sanitizer(chosen, tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "ACCEL_CACHE_DIR": str(tmp_path),
     }
-    tests = [f"{__file__}::test_regime", "-k", chosen, "-qs", "-p", "no:cacheprovider"]
+    tests = [f"{__file__}::test_regime", "-k", chosen, "--slow", "-qs", "-p", "no:cacheprovider"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True
     )

@@ -30,7 +30,7 @@ def search_inputs():
 
 
 def mixed(x, mask):
-    x = F.scaled_dot_product_attention(x, x, x)
+    x = F.conv2d(x, x, padding=4)
     return torch.where(mask, torch.lgamma(x), 0.0).topk(2)  # <b>not bold</b>
 
 
@@ -107,7 +107,7 @@ class Page(HTMLParser):
 
 
 def test_the_page_draws_kernels_fallbacks_reasons_and_source(tmp_path):
-    report = explain(mixed, torch.rand(1, 2, 4, 8), torch.rand(8) > 0.5, target="cpu")
+    report = explain(mixed, torch.rand(1, 2, 4, 8), torch.rand(9) > 0.5, target="cpu")
     report.save(tmp_path)
     html = (tmp_path / "report.html").read_text()
     page = Page(html)
