@@ -19,7 +19,7 @@ BEYOND_NKI = {
 }
 
 
-@pytest.mark.quick_on("cpu", "triton", "nki")
+@pytest.mark.quick_on("cpu", "triton")
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(name, target):
     fn, inputs = WORKLOADS[name].build(0.01)

@@ -30,6 +30,7 @@ def test_fits_and_keeps_its_scores_on_chip(name):
     assert report.intermediate_bytes <= largest.nbytes / 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["filtered_search", "knn_graph", "pointnet_pool"])
 def test_fusion_pays(name):
     fn, inputs = WORKLOADS[name].build(1.0)

@@ -18,6 +18,7 @@ def gate_inputs():
     return torch.randn(12, 32).requires_grad_(), (torch.randn(16, 32) / 6).requires_grad_()
 
 
+@pytest.mark.slow
 def test_thirty_steps_with_a_varying_batch_end_at_eagers_weights():
     reference = MODELS["topk_sae"](True)[0].requires_grad_()
     model, untrained = copy.deepcopy(reference), reference.encoder.weight.detach().clone()
