@@ -24,7 +24,9 @@ def lookahead(place: Place, tile: Indexing, order: Axes, costs: Costs) -> Size |
     run: Size = 1  # elements that are read one after another
     for stride, count in reversed(between_tiles + steps):
         run_bytes = costs.estimate(run) * itemsize
-        if run_bytes >= 2 * AHEAD_BYTES:
+        # Asking past the end of a run is wasted, unless the tiles go on to read that.
+        is_followed = normal(stride) == run or (stride, count) in steps
+        if run_bytes >= (2 if is_followed else 8) * AHEAD_BYTES:
             break
         if normal(stride) == run:
             run = normal(run * count)
