@@ -20,6 +20,7 @@ from accel_backend.torch_compat.caches import (
     caches_are_on,
     is_compiling_to_save,
 )
+from accel_backend.torch_compat.direct_calls import directly, offer, offers, plain_writes
 from accel_backend.torch_compat.flex import write_out_flex_attention
 from accel_backend.torch_compat.tracing import through_aot_autograd
 from accel_backend.torch_compat.weights import weights_of
@@ -37,6 +38,8 @@ def compile_graph(
 
     def forward(traced: GraphModule, is_backward: bool = False) -> CompiledGraph:
         compiled = CompiledGraph(graph := captured(traced), parsed, is_backward)
+        compiled.writes = plain_writes(traced.meta["updates"][0])
+        offer(compiled, compiled.writes)
         if to_save:
             graphs[compiled] = [sizes for _, sizes in traced_family(traced, graph)]
         return compiled
@@ -46,8 +49,10 @@ def compile_graph(
     key = trace_key(module, parsed, frozen, user_rules()) if caches_are_on() else None
     tracing = doing(f"tracing a graph of {len(module.graph.nodes):,} operations")
     write_out_flex_attention(module)
-    with tracing, autograd_cache_under(key):
+    with tracing, autograd_cache_under(key), offers() as offered:
         function = through_aot_autograd(
             module, example_inputs, forward, backward, all_decompositions(parsed), frozen
         )
-    return SavedFunction.of(function, graphs) if to_save else function
+    if to_save:
+        return SavedFunction.of(function, graphs)
+    return directly(function, example_inputs, *offered[0]) if offered else function

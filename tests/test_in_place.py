@@ -97,3 +97,22 @@ def test_verifying_adds_nothing_twice():
         torch.compile(through_a_flat_view, backend="accel", options={"verify": True})(*got)
     through_a_flat_view(*want)
     torch.testing.assert_close(got[0], want[0])
+
+
+def test_a_write_is_seen_by_autograd_and_through_an_alias():
+    def fn(cache, view, at, new):
+        cache.index_copy_(1, at, new)
+        return view.amax(-1)
+
+    cache, at, new = arguments()
+    for view in (cache[0].clone(), cache[0]):
+        torch._dynamo.reset()
+        saved = (cache * torch.ones(1, requires_grad=True)).sum()
+        with torch.no_grad():
+            assert torch.equal(
+                torch.compile(fn, backend="accel")(cache, view, at, new), view.amax(-1)
+            )
+        assert torch.equal(cache[:, at], new)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            saved.backward()
+        new = new + 1

@@ -17,6 +17,7 @@ from accel_backend.planning.plan import Check, Launch, Plan
 from accel_backend.storage import codec
 from accel_backend.torch_compat import has_no_memory, is_profiling
 from accel_backend.torch_compat.caches import CacheableGraph, NotCacheable
+from accel_backend.torch_compat.direct_calls import Writes, offer
 
 MOST_REMEMBERED_SIZES = 4096
 
@@ -27,6 +28,7 @@ class CompiledGraph(CacheableGraph):
     def __init__(self, graph: Graph, options: Options, is_backward: bool = False) -> None:
         super().__init__()
         self.supply = Supply(graph, options, is_backward)
+        self.writes: Writes | None = None
         self._trusts_inputs = not is_backward
         self._read_sizes = graph.size_reader()
         self._variants: dict[Built, Variant] = {}
@@ -51,7 +53,8 @@ class CompiledGraph(CacheableGraph):
     def __reduce__(self) -> tuple[Any, ...]:
         """For AOTAutograd's cache, which holds the graph. Its plans have a cache of their own."""
         try:
-            return _restored, (self.supply.text, self.supply.options, self.supply.is_backward)
+            supply = self.supply
+            return _restored, (supply.text, supply.options, supply.is_backward, self.writes)
         except codec.Unstorable as error:
             raise NotCacheable(str(error)) from error
 
@@ -107,7 +110,10 @@ class _Subgraph:
         return self.compiled([*operands])
 
 
-def _restored(text: str, options: Options, is_backward: bool) -> CompiledGraph:
+def _restored(
+    text: str, options: Options, is_backward: bool, writes: Writes | None = None
+) -> CompiledGraph:
     compiled = CompiledGraph(codec.loads(text), options, is_backward)
-    compiled.supply.text = text
+    compiled.supply.text, compiled.writes = text, writes
+    offer(compiled, writes)
     return compiled
