@@ -21,8 +21,8 @@ from lowering.refusal import Refusal
 from lowering.targets.base import Target
 
 MOST_BETWEEN = 4  # groups that a merge takes in because they lie between its two ends
-MOST_COUNTERS = 32  # in one kernel
 MOST_IN_CHAIN = 12  # the same, between the scores of a softmax and the product that it weighs
+MOST_COUNTERS = 32  # in one kernel
 
 
 @dataclass(eq=False)

@@ -12,7 +12,14 @@ from accel_backend.planning.graph import TensorType, TracedSize, is_size
 from accel_backend.planning.plan import EMPTY
 from accel_backend.planning.python_floats import is_among_numbers, is_float, is_on_python_floats
 from accel_backend.planning.symbols import Symbols
-from accel_backend.torch_compat import aten, changes_layout, is_view, mutates, operator_name
+from accel_backend.torch_compat import (
+    aten,
+    changes_layout,
+    is_random,
+    is_view,
+    mutates,
+    operator_name,
+)
 from lowering.ir import Axis, Origin, Patch, Read, Tensor
 from lowering.ir.dtypes import NAMES
 from lowering.patterns import PATTERNS, Match
@@ -102,7 +109,9 @@ class Translation:
             self.epoch[node] = self.epoch[results]
             return self.lowered[results][number]
         if not rule_for(node.target) and node.target not in PATTERNS:
-            raise Refusal(IN_PLACE if mutates(node) else DRAW if _draws(node) else NO_RULE)
+            raise Refusal(
+                IN_PLACE if mutates(node) else DRAW if is_random(node.target) else NO_RULE
+            )
         examples = _examples(node)
         device = examples[0].device
         tensors = (x for x in node.all_input_nodes if x in self.lowered or not is_float(x))
@@ -270,10 +279,6 @@ def owner(node: Node) -> Node:
     while (is_view(node) or mutates(node)) and node.all_input_nodes:
         node = node.all_input_nodes[0]
     return node
-
-
-def _draws(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _examples(node: Node) -> list[TensorType]:

@@ -177,7 +177,7 @@ def is_pure_operator(op: Any) -> bool:
     """Whether it is known that equal arguments give equal results, and that it does no more."""
     if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
         return False
-    return not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+    return not op._schema.is_mutable and not is_random(op)
 
 
 def finds_sizes(node: Node) -> bool:
@@ -197,6 +197,10 @@ def changes_layout(node: Node) -> bool:
     return mutates(node) and (torch.Tag.inplace_view in op.tags or op.namespace != "aten")
 
 
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
 def must_run_in_order(node: Node) -> bool:
     """Whether the operator does more than return values: draws random numbers, asserts, prints."""
     if node.op != "call_function":
@@ -205,7 +209,7 @@ def must_run_in_order(node: Node) -> bool:
         return node.is_impure()
     op: Any = node.target
     is_plain = _schema(node) and op.namespace == "aten" and _schema(node).returns
-    return not is_plain or torch.Tag.nondeterministic_seeded in op.tags or node.is_impure()
+    return not is_plain or is_random(op) or node.is_impure()
 
 
 @cache

@@ -14,7 +14,7 @@ from lowering.ir.dtypes import Number, held_by
 from lowering.ir.formulas import Formula
 from lowering.ir.index import Axes, without
 from lowering.ir.ops import MAX, MIN, SUM, Reducer
-from lowering.ir.values import Cast, Const, Dot, Map, Reduce, Value
+from lowering.ir.values import Const, Dot, Map, Reduce, Value, cast
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +67,6 @@ class Term(Formula):
 
 
 State = tuple[Term, ...]
-
-
-def cast(value: Value, dtype: torch.dtype) -> Value:
-    return value if value.dtype == dtype else Cast(value, dtype)
 
 
 class Folder(ABC):

@@ -417,6 +417,10 @@ class Gather(Value):
         return ordered((*without(self.value.axes, self.over), *self.index.axes))
 
 
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    return value if value.dtype == dtype else Cast(value, dtype)
+
+
 def result_number(value: Value) -> int:
     """Which of its stage's results a value is. A topk's values come before their positions."""
     return value.number if isinstance(value, Component) else int(isinstance(value, Positions))

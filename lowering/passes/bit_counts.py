@@ -16,6 +16,7 @@ import torch
 from lowering.ir import Cast, Const, Kernel, Map, Value
 from lowering.ir.dtypes import arithmetic_type, extremes
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.values import cast
 
 FEWEST_BITS = 8  # below which the shifts and masks are as cheap
 
@@ -91,11 +92,11 @@ def find_bit_counts(kernel: Kernel) -> Kernel:
         if old not in sums or not (mask := sums[old].counted):
             return new
         word = rewrite(sums[old].source)
-        word = _cast(word, arithmetic_type(word.dtype))
+        word = cast(word, arithmetic_type(word.dtype))
         width = 8 * word.dtype.itemsize
         mask -= mask >> width - 1 << width  # as a signed number
         word = word if mask == -1 else Map("and", (word, Const(mask, word.dtype)))
-        return _cast(Map("popcount", (word,)), old.dtype)
+        return cast(Map("popcount", (word,)), old.dtype)
 
     rewrite = Rewriter(change=change)
     return replace(kernel, stores=tuple(map(rewrite, kernel.stores)))
@@ -146,7 +147,3 @@ def _with_number(op: str, x: _BitSum, number: int) -> _BitSum | None:
 
 def _is_integer(value: Value) -> bool:
     return not value.dtype.is_floating_point and value.dtype != torch.bool
-
-
-def _cast(value: Value, dtype: torch.dtype) -> Value:
-    return value if value.dtype == dtype else Cast(value, dtype)

@@ -29,8 +29,9 @@ from lowering.ir import (
     Value,
     stages_used,
 )
-from lowering.ir.folds import Entropy, Folder, Softmax, Term, cast, shift_of
+from lowering.ir.folds import Entropy, Folder, Softmax, Term, shift_of
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.values import cast
 from lowering.passes.picking import is_wide
 from lowering.refusal import Refusal
 from lowering.sizes import Sizes

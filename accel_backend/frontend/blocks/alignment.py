@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from accel_backend.frontend.blocks.editing import is_tensor, shape_of
-from accel_backend.torch_compat import aten, expression
+from accel_backend.torch_compat import aten, expression, is_random
 
 Alignment = dict[Node, int]  # the dimension that is cut, for each operand that is not used whole
 
@@ -42,8 +42,7 @@ def alignment(node: Node, dim: int) -> Alignment | None:
         return None
     tensors, ndim = list(filter(is_tensor, node.all_input_nodes)), len(shape_of(node))
     if op in _ELEMENTWISE or torch.Tag.pointwise in getattr(op, "tags", ()):
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        return None if is_random else _broadcast(tensors, dim - ndim)
+        return None if is_random(op) else _broadcast(tensors, dim - ndim)
     if op in _ALONG:
         is_across = node.args[_ALONG[op]] % ndim != dim  # type: ignore[operator]
         is_covered = all(is_same(shape_of(x)[dim], shape_of(node)[dim]) for x in tensors)

@@ -7,8 +7,7 @@ from torch.fx import Node
 from accel_backend.frontend.blocks.alignment import RESHAPES, is_same
 from accel_backend.frontend.blocks.editing import Editor, bytes_of, reached, shape_of
 from accel_backend.torch_compat import aten
-
-NONE, MEAN = 0, 1  # torch's numbers for reductions
+from lowering.rules.losses import MEAN, NONE
 
 
 def loss_by_rows(scores: Node) -> None:

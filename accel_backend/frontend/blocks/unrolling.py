@@ -32,7 +32,7 @@ def count_blocks(region: Region) -> int:
 def unroll(region: Region, count: int) -> None:
     edit, members, results = Editor(region.scores), region.members, region.results
     sizes = _Sizes(edit, region)
-    unit = sizes[_unit(region)]
+    unit = sizes[sizes.unit]
     bounds = [edit(operator.floordiv, edit(operator.mul, unit, i), count) for i in range(count + 1)]
     pieces: dict[Node, list[Node]] = {node: [] for node in results}
     for start, stop in pairwise([0, *bounds[1:-1], unit]):

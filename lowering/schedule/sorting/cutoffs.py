@@ -27,8 +27,8 @@ from lowering.ir import (
     walk,
 )
 from lowering.ir.dtypes import HALVES
-from lowering.ir.folds import cast
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.values import cast
 from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
 from lowering.refusal import Refusal
 from lowering.schedule.candidates import at_positions

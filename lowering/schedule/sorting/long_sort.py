@@ -26,8 +26,8 @@ from lowering.ir import (
     without,
 )
 from lowering.ir.dtypes import held_by
-from lowering.ir.folds import cast
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.values import cast
 from lowering.passes.broadcast import without_broadcasts
 from lowering.refusal import Refusal
 from lowering.schedule.candidates import after_topk, at_positions, unflattened

@@ -21,6 +21,7 @@ from lowering.ir import (
 )
 from lowering.ir.dtypes import arithmetic_type
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.values import cast
 from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
 from lowering.passes.inline import independent_axes
 from lowering.refusal import Refusal
@@ -51,7 +52,7 @@ def cut_at(kernel: Kernel, number: int) -> tuple[Kernel | None, Kernel, Kernel |
         return Load(store.buffer, store.index)
 
     keys = loaded(_narrowest(stage))
-    alone = replace(stage, value=_cast(keys, stage.dtype))
+    alone = replace(stage, value=cast(keys, stage.dtype))
     if isinstance(alone, Cutoff):
         weight = alone.weight and loaded(alone.weight)
         # A kernel can spread a row over the partitions only if all its stores run along it.
@@ -62,7 +63,7 @@ def cut_at(kernel: Kernel, number: int) -> tuple[Kernel | None, Kernel, Kernel |
 
     layout = (*rows, *filter(None, [stage.rank]))
     stores, left = [], list(kernel.stores)
-    for old, new in ((stage, _cast(alone, keys.dtype)), (Positions(stage), Positions(alone))):
+    for old, new in ((stage, cast(alone, keys.dtype)), (Positions(stage), Positions(alone))):
         store = store_densely(new, layout)
         if own := next((each for each in left if _does_as(each, store, old)), None):
             left.remove(own)
@@ -72,10 +73,10 @@ def cut_at(kernel: Kernel, number: int) -> tuple[Kernel | None, Kernel, Kernel |
     def from_memory(old: Value, new: Value) -> Value:
         if old is stage or (isinstance(old, Positions) and old.topk is stage):
             store = stores[old is not stage]
-            return _cast(Load(store.buffer, store.index), old.dtype)
+            return cast(Load(store.buffer, store.index), old.dtype)
         if isinstance(old, Gather) and _source(old.value) is stage:
             assert isinstance(new, Gather)
-            return _cast(_gathered(stores[old.value is not stage], new), old.dtype)
+            return cast(_gathered(stores[old.value is not stage], new), old.dtype)
         return new
 
     def launch(stores: list[Store]) -> Kernel:
@@ -129,7 +130,3 @@ def _gathered(store: Store, gather: Gather) -> Load:
 
 def _source(result: Value) -> Value:
     return result.topk if isinstance(result, Positions) else result
-
-
-def _cast(value: Value, dtype: torch.dtype) -> Value:
-    return value if value.dtype == dtype else Cast(value, dtype)

@@ -10,7 +10,8 @@ from dataclasses import replace
 import torch
 
 from lowering.ir import Axis, Buffer, Index, Iota, Kernel, Load, Scatter, Store, volume
-from lowering.ir.folds import Term, cast
+from lowering.ir.folds import Term
+from lowering.ir.values import cast
 from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
 from lowering.refusal import Refusal
 from lowering.sizes import Sizes, product
