@@ -17,8 +17,10 @@ aten: Any = torch.ops.aten
 untraced = disable_proxy_modes_tracing
 unobserved = _disable_current_modes  # by any mode, so that tensors are real
 
-# Skips the dispatcher, which is most of the cost of a small allocation.
+# These skip the dispatcher, which is most of the cost of a small allocation.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+current_cuda_device = getattr(torch._C, "_cuda_getDevice", None)  # which a CPU build lacks
 
 
 def functional_overloads(op: Any) -> list[Any]:

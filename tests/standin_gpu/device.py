@@ -56,7 +56,10 @@ def profile():
 
 @contextlib.contextmanager
 def sampling(programs):
-    """Runs about this many programs of each launch: for counts, with no valid result."""
+    """Runs about this many programs of each launch: for counts, with no valid result.
+
+    With 0 a launch does nothing, and is not logged.
+    """
     _library().standin_sample(programs)
     try:
         yield

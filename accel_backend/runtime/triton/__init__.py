@@ -112,14 +112,14 @@ class GpuRuntime(TritonRuntime):
 
     def build(self, blueprint: Blueprint) -> Launcher:
         from accel_backend.runtime.triton.autotune import tuned
-        from accel_backend.runtime.triton.launcher import gpu_launcher, on_device
+        from accel_backend.runtime.triton.launcher import gpu_launcher
 
         index, tilings = self.device.index, (blueprint, *blueprint.alternatives)
         if len(tilings) == 1:
             return gpu_launcher(blueprint, index)
         identity = [torch.cuda.get_device_name(index), *(each.source for each in tilings)]
         builders = [partial(gpu_launcher, each, index) for each in tilings]
-        return on_device(tuned(builders, identity), index)
+        return tuned(builders, identity, index)
 
 
 def _blueprint(packed: Packed) -> Blueprint:

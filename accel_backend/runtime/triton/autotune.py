@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 WARMUP_MS, MEASURED_MS = 5, 25
 
 
-def tuned(builders: Sequence[Callable[[], Launcher]], identity: Sequence[str]) -> Launcher:
+def tuned(
+    builders: Sequence[Callable[[], Launcher]], identity: Sequence[str], device: int
+) -> Launcher:
     """The first builder is the default. The winner is cached under `identity`.
 
     Only a kernel whose launch makes all its outputs has other tilings, so it may run again.
@@ -34,9 +36,11 @@ def tuned(builders: Sequence[Callable[[], Launcher]], identity: Sequence[str]) -
     def launch(*args: Any) -> Sequence[torch.Tensor]:
         nonlocal winner
         if winner is None:
-            if torch.cuda.is_current_stream_capturing():  # timing synchronises
-                return default(*args)
-            record = cache.fetch([triton.__version__, *identity], ".txt", partial(measure, args))
+            with torch.cuda.device(device):
+                if torch.cuda.is_current_stream_capturing():  # timing synchronises
+                    return default(*args)
+                key = [triton.__version__, *identity]
+                record = cache.fetch(key, ".txt", partial(measure, args))
             winner = builders[int(record.read_text())]()
         return winner(*args)
 

@@ -18,10 +18,11 @@ const char* returned(std::string text) {
 }  // namespace
 
 void run_and_log(Kernel& kernel, const Launch& launch, int device, void* stream) {
+  if (most_programs == 0) return;
   Counts counts{};
   try {
     u32 stride = most_programs > 0 ? std::max(1u, launch.programs / most_programs) : 1;
-    if (most_programs != 0) counts = run_kernel(kernel, launch, stride);
+    counts = run_kernel(kernel, launch, stride);
     if (counts.races) throw Fault(Fault::illegal_address, "a race in " + counts.first_race);
   } catch (const Fault& fault) {
     fprintf(stderr, "stand-in GPU: %s: %s\n", kernel.name.c_str(), fault.what());
