@@ -44,11 +44,12 @@ from lowering.schedule.candidates import (
     unflattened,
     with_size,
 )
+from lowering.schedule.sieve import MOST_CANDIDATES, shortest_row
 from lowering.schedule.split import store_densely
-from lowering.sizes import Sizes, ceil_div, exact_quotient, least
+from lowering.sizes import Sizes, ceil_div, exact_quotient, least, power_of_two
 
-SHORTEST_GROUP, LONGEST_GROUP = 32, 1024
-READ_AGAIN = 32  # one part in so many of a row, where the shortest group allows
+SHORTEST_GROUP, USUAL_GROUP, LONGEST_GROUP = 8, 32, 1024
+READ_AGAIN = 32  # one part in so many of a row, where the usual group allows
 
 
 @dataclass(frozen=True)
@@ -65,20 +66,28 @@ class _Softmax:
         return self.topk.over[-1]
 
 
-def screen(kernel: Kernel, sizes: Sizes, longer_than: int) -> list[Kernel] | None:
+def screen(kernel: Kernel, sizes: Sizes) -> list[Kernel] | None:
     """The two kernels, if this one has that form. The first is partial."""
     kernel = without_broadcasts(kernel)
     softmax = _recognise(kernel)
-    if not softmax or sizes.at_most(volume(softmax.topk.over), longer_than):
+    if not softmax:
         return None
     length, k = volume(softmax.topk.over), softmax.topk.k
-    widest = max(SHORTEST_GROUP, sizes.hint(length) // sizes.hint(k * READ_AGAIN))
-    width = min(LONGEST_GROUP, 1 << (widest.bit_length() - 1))
+    if sizes.hint(length) < shortest_row(softmax.topk, sizes):
+        return None
+    width = _width(sizes.hint(length), sizes.hint(k))
     needs = ((2 * k * width, length), (2 * width, softmax.column.size), (k, softmax.column.size))
     if not all(sizes.at_most(*pair) for pair in needs):
         return None
     summary = _summarise(softmax, width, kernel)
     return in_two_kernels(kernel, softmax.topk, summary, *_select(softmax, width, summary))
+
+
+def _width(length: int, k: int) -> int:
+    """Groups are narrower than usual where the candidates would otherwise be too many."""
+    fitting = min(MOST_CANDIDATES // power_of_two(k), length // (4 * k))
+    widest = max(SHORTEST_GROUP, min(USUAL_GROUP, fitting), length // (k * READ_AGAIN))
+    return min(LONGEST_GROUP, 1 << (widest.bit_length() - 1))
 
 
 def _recognise(kernel: Kernel) -> _Softmax | None:

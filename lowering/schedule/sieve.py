@@ -31,7 +31,7 @@ from lowering.ir import (
     volume,
     without,
 )
-from lowering.ir.dtypes import extremes
+from lowering.ir.dtypes import HALVES, extremes
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import without_broadcasts
 from lowering.passes.products import as_sum
@@ -47,11 +47,14 @@ from lowering.schedule.split import store_densely
 from lowering.sizes import Size, Sizes, ceil_div, exact_quotient, power_of_two
 
 SHORTEST_GROUP = 8  # a sector of float32
+SHORTEST_GROUP_FOR_LARGE_K = 4
 SHORTEST_ROW, SHORTEST_ROW_OF_PRODUCT = 8193, 1024  # below these, a second launch is not repaid
+SHORTEST_OF_MANY_ROWS, MUCH_WORK = 2048, 1 << 23  # unless there are so many elements
 LEAST_WORK = 1 << 16
 MOST_CANDIDATES, MOST_CANDIDATES_OF_PRODUCT = 8192, 2048  # which one program holds
 MOST_GROUPS = 1 << 16  # which one program works through
-MOST_READ_AGAIN = 4  # elements of an operand for each score: more costs what writing scores would
+# Elements of an operand for each score. More cost what writing the scores and selecting would.
+MOST_READ_AGAIN, MOST_HALVES_READ_AGAIN, MOST_READ_AGAIN_FOR_SHORT_ROW = 2, 1, 4
 
 
 def sieve(kernel: Kernel, sizes: Sizes) -> list[Kernel] | None:
@@ -62,6 +65,12 @@ def sieve(kernel: Kernel, sizes: Sizes) -> list[Kernel] | None:
     groups = _Groups(topk, width)
     summary = _summarise(groups, kernel)
     return in_two_kernels(kernel, topk, summary, *_select(groups, summary))
+
+
+def shortest_row(topk: TopK, sizes: Sizes) -> int:
+    """Of those for which a first pass over groups pays."""
+    is_much = sizes.hint(volume(topk.value.axes)) >= MUCH_WORK
+    return SHORTEST_OF_MANY_ROWS if is_much else SHORTEST_ROW
 
 
 def _recognise(kernel: Kernel) -> TopK | None:
@@ -85,17 +94,20 @@ def _recognise(kernel: Kernel) -> TopK | None:
 def _width(topk: TopK, kernel: Kernel, sizes: Sizes) -> int | None:
     """The width at which the groups cost the second kernel about as much as the candidates do."""
     length, k, column = sizes.hint(volume(topk.over)), sizes.hint(topk.k), topk.over[-1].size
-    widest, shortest, candidate_cost = MOST_CANDIDATES // power_of_two(k), SHORTEST_ROW, 1
+    widest, shortest = MOST_CANDIDATES // power_of_two(k), shortest_row(topk, sizes)
+    narrowest, candidate_cost = max(SHORTEST_GROUP_FOR_LARGE_K, min(SHORTEST_GROUP, widest)), 1
     for dot in kernel.dots:
         depth = sizes.hint(volume(dot.over))
-        affordable = MOST_READ_AGAIN * length // (k * depth)
+        again = MOST_HALVES_READ_AGAIN if dot.left.dtype in HALVES else MOST_READ_AGAIN
+        again = MOST_READ_AGAIN_FOR_SHORT_ROW if length < shortest else again
+        affordable = again * length // (k * depth)
         widest = min(MOST_CANDIDATES_OF_PRODUCT // power_of_two(k), affordable)
-        shortest = SHORTEST_ROW_OF_PRODUCT
+        narrowest, shortest = SHORTEST_GROUP, SHORTEST_ROW_OF_PRODUCT
         candidate_cost += depth * dot.left.dtype.itemsize // 16
     balanced = max(SHORTEST_GROUP, math.isqrt(2 * length // (k * candidate_cost)))
     width = power_of_two(min(balanced, widest, sizes.hint(column) // 4) + 1) // 2
     pays = (
-        width >= SHORTEST_GROUP
+        width >= narrowest
         and max(shortest, 4 * k * width) <= length <= width * MOST_GROUPS
         and sizes.hint(volume(topk.value.axes)) >= LEAST_WORK
     )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from lowering.schedule import sieve
 from lowering.schedule.screening import screen
 from tests.harness import check
 from tests.interpreted import InterpretedTarget
@@ -32,10 +33,11 @@ def screening(monkeypatch):
     schedule = InterpretedTarget.schedule
 
     def screened(target, kernel, sizes):
-        kernels = screen(kernel, sizes, longer_than=100) or [kernel]
+        kernels = screen(kernel, sizes) or [kernel]
         return [launch for each in kernels for launch in schedule(target, each, sizes)]
 
     monkeypatch.setattr(InterpretedTarget, "schedule", screened)
+    monkeypatch.setattr(sieve, "SHORTEST_ROW", 100)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +46,7 @@ def screening(monkeypatch):
         (beams, hard_beams),
         (banned, lambda: (logits(5, 1001),)),
         (in_two_steps, lambda: (torch.randn(5, 3, 900),)),
+        (lambda x: x.log_softmax(1).topk(25), lambda: (logits(5, 1001),)),  # narrower groups
         (negated, lambda: (logits(5, 1024),)),
         (lambda x: x.softmax(1).topk(3), lambda: (logits(5, 700).bfloat16(),)),
     ],

@@ -67,8 +67,21 @@ def test_leaves_a_kernel_that_needs_its_row_again(sieving):
     assert len(trace.ran) == 1
 
 
-@pytest.mark.parametrize(("depth", "library_calls"), [(64, 0), (256, 1)])
-def test_scores_are_written_only_where_that_is_cheaper(depth, library_calls):
-    queries, corpus = (torch.zeros(rows, depth, dtype=torch.bfloat16) for rows in (128, 20000))
-    report = explain(lambda a, b: (a @ b.T).topk(100), queries, corpus, target="triton")
-    assert (len(report.kernels), len(report.library_calls)) == (2, library_calls)
+@pytest.mark.parametrize(
+    ("length", "depth", "k", "is_fused"),
+    [
+        (100_000, 64, 100, True),
+        (20_000, 256, 100, False),  # its candidates would be much to read again
+        (20_000, 384, 32, False),  # and without a sieve, most scores of a part would be inserted
+        (4096, 64, 32, True),  # written, the scores would not be sieved
+    ],
+)
+def test_scores_are_written_only_where_that_is_cheaper(length, depth, k, is_fused):
+    queries, corpus = (torch.zeros(rows, depth, dtype=torch.bfloat16) for rows in (128, length))
+    report = explain(lambda a, b: (a @ b.T).topk(k), queries, corpus, target="triton")
+    assert any({"aten.mm", "aten.topk"} <= set(each.ops) for each in report.kernels) == is_fused
+
+
+def test_groups_narrow_for_a_large_k(sieving, monkeypatch):
+    monkeypatch.setattr(sieve, "MOST_CANDIDATES", 32)
+    assert len(check(top(7), (harder_rows(515),), target="ir", exact=True).ran) == 2

@@ -30,7 +30,8 @@ from lowering.sizes import Sizes, ceil_div, exact_quotient, is_static, power_of_
 
 RUN = 4096
 LONGEST_ROW = 1 << 20  # the work grows with the square of the logarithm, and eager's does not
-WIDEST_MERGE = 8  # runs
+WIDEST_MERGE, WIDEST_MERGE_OF_MANY = 8, 4  # runs
+MANY = 1 << 20  # elements, for which three searches fewer outweigh another launch
 FEW_SEARCHES = 1 << 22  # which take less time than another launch
 
 
@@ -84,7 +85,8 @@ def _fans(sort: LongSort, sizes: Sizes) -> list[int]:
     """How many runs each kernel merges."""
     runs, fans = ceil_div(sizes.hint(sort.length), RUN), []
     runs = runs if is_static(sort.length) else power_of_two(runs)  # so that a row may grow
-    levels = 1 if is_small(sort, sizes) else math.ceil(math.log(runs - 0.5, WIDEST_MERGE))
+    widest = WIDEST_MERGE if sizes.hint(volume(sort.topk.axes)) < MANY else WIDEST_MERGE_OF_MANY
+    levels = 1 if is_small(sort, sizes) else math.ceil(math.log(runs - 0.5, widest))
     for left in range(levels, 0, -1):
         fans.append(next(fan for fan in range(2, runs + 2) if fan**left >= runs))
         runs = ceil_div(runs, fans[-1])
@@ -138,8 +140,7 @@ def count_before(
         beyond = math.inf if topk.largest == topk.nan_first else -math.inf
         key = apply("where", is_nan, beyond, key)
         takes_ties = apply("where", is_nan, not topk.nan_first, wins_ties)
-    else:
-        takes_ties = wins_ties
+        tied = apply("where", takes_ties, key, math.nan)  # which equals nothing
 
     def precedes(probe: Value) -> Value:
         place = lookup(apply("minimum", probe, sort.length - 1))
@@ -148,7 +149,9 @@ def count_before(
             beats = apply("not", apply("le" if topk.largest else "ge", met, key))
         else:
             beats = apply("gt" if topk.largest else "lt", met, key)
-        return apply("or", beats, apply("and", takes_ties, apply("eq", met, key)))
+        if topk.dtype.is_floating_point:
+            return apply("or", beats, apply("eq", met, tied))
+        return apply("or", beats, apply("and", wins_ties, apply("eq", met, key)))
 
     last, unsettled = apply("sub", start, 1), run + 1  # the last that is known to precede
     while half := unsettled // 2:

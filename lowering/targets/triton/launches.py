@@ -13,7 +13,7 @@ from lowering.schedule.split import ALIGNMENT, can_split, split
 from lowering.sizes import Sizes
 from lowering.targets.triton import methods, reductions
 from lowering.targets.triton.atomics import repeatable
-from lowering.targets.triton.schedule import LIMITS, Gpu, Role, TritonSchedule
+from lowering.targets.triton.schedule import Gpu, Role, TritonSchedule
 from lowering.targets.triton.tiling import SHORTEST_SPLIT, schedule_launch, unsplit_blocks
 
 LARGEST_K = 8192
@@ -43,7 +43,7 @@ def _launches(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> list[Launch]:
             return launches + [(each, Role.MERGE) for each in merges]
     if launches := _with_cutoff_shared_out(kernel, sizes, gpu):
         return launches
-    if sieved := screen(kernel, sizes, longer_than=LIMITS.longest_row) or sieve(kernel, sizes):
+    if sieved := screen(kernel, sizes) or sieve(kernel, sizes):
         summary, selection = sieved
         return [(summary, Role.ANY), (selection, Role.CANDIDATES)]
     return _as_split(kernel, sizes, gpu)
@@ -98,7 +98,8 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
         depth = max(64, sizes.hint(volume(depths)))  # deeper scores outweigh their topk
         per_processor, shortest = 3, max(256, 4 * k, 2048 * k // depth)
     elif any(methods.finds_kth_first(topk, blocks) for topk in chosen):
-        per_processor, shortest = 1, 32 * k
+        balanced = max(SHORTEST_SPLIT // 2, math.isqrt(length * k))  # a part, and their merge
+        per_processor, shortest = 1, min(32 * k, balanced)
     elif chosen:
         balanced = math.isqrt(length * k) // 2  # one program merges the k of every part
         per_processor = reductions.BUSY_WARPS

@@ -43,10 +43,10 @@ def finds_kth_first(topk: TopK, blocks: Blocks) -> bool:
     return slots(topk, blocks) > longest
 
 
-def choose_methods(blocks: Blocks, wide_tags: bool) -> dict[Selection, Method]:
+def choose_methods(blocks: Blocks, warps: int, wide_tags: bool) -> dict[Selection, Method]:
     """It may widen a block of ranks, to give each thread of a warp a slot."""
     topks = [stage for stage in blocks.kernel.stages if isinstance(stage, TopK)]
-    methods: dict[Selection, Method] = {topk: _choose(topk, blocks, wide_tags) for topk in topks}
+    methods: dict[Selection, Method] = {t: _choose(t, blocks, warps, wide_tags) for t in topks}
     methods |= {cutoff: _for_cutoff(cutoff, blocks, wide_tags) for cutoff in cutoffs(blocks)}
     for later in topks:
         first = _winners_sorted_by(later, blocks.kernel)
@@ -55,7 +55,7 @@ def choose_methods(blocks: Blocks, wide_tags: bool) -> dict[Selection, Method]:
     return methods
 
 
-def _choose(topk: TopK, blocks: Blocks, wide_tags: bool) -> Method:
+def _choose(topk: TopK, blocks: Blocks, warps: int, wide_tags: bool) -> Method:
     if not topk.rank:
         return Method.ARGMAX
     width, k = blocks.volume(topk.over), slots(topk, blocks)
@@ -66,7 +66,9 @@ def _choose(topk: TopK, blocks: Blocks, wide_tags: bool) -> Method:
         return Method.SORT
     if is_resident and (k <= 4 or k * width <= MOST_ROUND_WORK):
         return Method.ROUNDS
-    if is_alone and finds_kth_first(topk, blocks):
+    # With fewer slots than threads, each step of a merge is repeated by several warps.
+    is_merged_in_vain = is_resident and LONGEST_MERGE_OF_RESIDENT_ROW < k <= WARP * warps
+    if is_alone and (is_merged_in_vain or finds_kth_first(topk, blocks)):
         # Both keep the first of the pairs that tie, so they must meet them in order.
         if is_resident and topk.over == ordered(topk.over):
             return Method.THRESHOLD

@@ -64,7 +64,7 @@ def _schedule(kernel: Kernel, sizes: Sizes, gpu: Gpu, role: Role, scale: float) 
     warps = _tile(blocks, gpu, scale, role=role)
     topks = [stage for stage in kernel.stages if isinstance(stage, Selection)]
     wide_tags = not all(sizes.at_most(2 * volume(topk.over), NARROW) for topk in topks)
-    chosen = methods.choose_methods(blocks, wide_tags)
+    chosen = methods.choose_methods(blocks, warps, wide_tags)
     if blocks.largest() > LARGEST_BLOCK:
         raise Refusal("its blocks would not fit in registers")
     # A sieve has weighed its candidates against writing the scores.
