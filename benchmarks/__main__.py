@@ -94,14 +94,14 @@ def choose(names: Sequence[str]) -> list[tuple[str, Entry]]:
 
 
 def run(entries: Sequence[tuple[str, Entry]], settings: Settings, path: Path) -> dict[str, Any]:
-    results: dict[str, Any] = {"setup": _setup(settings), "parts": {}}
+    results: dict[str, Any] = {"setup": setup(settings), "parts": {}}
     # What a compiler does once in a process belongs to the part `startup`, not to the first entry.
     for call in settings.calls(lambda x: x.exp().amax(0), [torch.ones(3, 3)]).values():
         call()
     for part, entry in _with_progress(entries):
-        results["parts"].setdefault(part, {})[entry.name] = _measure(entry, settings)
+        results["parts"].setdefault(part, {})[entry.name] = measure(entry, settings)
         path.write_text(json.dumps(results, indent=1))
-    results["setup"] = _setup(settings)  # with the best peak seen
+    results["setup"] = setup(settings)  # with the best peak seen
     path.write_text(json.dumps(results, indent=1))
     return results
 
@@ -125,7 +125,7 @@ def _has(package: str, otherwise: str) -> bool:
     return found
 
 
-def _measure(entry: Entry, settings: Settings) -> Record:
+def measure(entry: Entry, settings: Settings) -> Record:
     torch.compiler.reset()
     gc.collect()
     torch.manual_seed(0)
@@ -138,7 +138,7 @@ def _measure(entry: Entry, settings: Settings) -> Record:
         return {"error": f"{type(error).__name__}: {error}".partition("\n")[0]}
 
 
-def _setup(settings: Settings) -> dict[str, Any]:
+def setup(settings: Settings) -> dict[str, Any]:
     if settings.device == "cuda":
         device: dict[str, Any] = {"device": torch.cuda.get_device_name()}
     else:

@@ -1,114 +1,137 @@
-"""Times accel on this machine's GPU, and then checks it. It needs only torch and Triton.
+"""Checks and times accel on this machine's GPU, within a budget. It needs only torch and Triton.
 
 The results go to a folder: `checks.md`, and the benchmark's `results.md` with the card's name.
 """
 
 import argparse
+import json
 import os
 import sys
 import time
-import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import torch
+from torch._inductor import config as inductor
 
-from benchmarks.__main__ import main as benchmark
+from benchmarks import tables, workers
+from benchmarks.__main__ import choose, measure, setup
+from benchmarks.contest import Record, Settings
+from benchmarks.gpu_checks import checks
 from benchmarks.serving import SERVING
 from benchmarks.workloads import WORKLOADS
-from tests import cases  # noqa: F401  (registers them)
-from tests.casekit import CASES, Case
-from tests.harness import check
-from tests.triton.regimes import REGIMES, whole
+from tests.standin_gpu import build, operators
 
-PARTS = {"workloads": WORKLOADS, "serving": SERVING}
+FIRST_KINDS = ("launch", "workload")  # of the checks that come before the timing
+BUILDING, TIMING = 0.45, 0.9  # the shares of the budget by which those stages end
+MOST_WORKERS, BYTES_PER_WORKER = 8, 4 << 30
 OUT_OF_TIME = "not run: see --minutes"
-NEAR_TIES = 0.002  # the share of results that a last-bit difference in a score may reorder
 
 
-def checks(device: str, scale: float) -> Iterator[tuple[str, Callable[[], object]]]:
-    """The workloads come last, since timing them checks their results too."""
-    if device == "cuda":
-        yield "no synchronisation", check_no_synchronisation
-        for mode in ("reduce-overhead", "max-autotune"):
-            yield f"mode {mode}", partial(check_mode, mode)
-    for name, regime in REGIMES.items():
-        yield f"regime {name}", partial(regime.check, device)
-    # A bad index is an assertion on the device, as in eager, and that ends the CUDA context.
-    for name, case in CASES.items():
-        if not case.raises:
-            yield f"case {name}", partial(check_case, case, device)
-    for name in WORKLOADS | SERVING:
-        yield f"workload {name}", partial(check_workload, name, device, scale)
+@dataclass(frozen=True)
+class Work:
+    """What a worker does for each task. Its builds stay in the caches on disk, for the timing."""
+
+    settings: Settings
+
+    def check(self, task: str) -> str:
+        self._prepare()
+        kind, name = task.split()
+        if kind == "inductor":
+            fn, inputs = (WORKLOADS | SERVING)[name].build(self.settings.scale)
+            with torch.no_grad():
+                self.settings.calls(fn, inputs)["inductor"]()
+        else:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "accel is running this graph in eager")
+                dict(checks(self.settings.device, self.settings.scale))[task]()
+        return "ok"
+
+    def time(self, built_by_inductor: Collection[str], name: str) -> Record | workers.Failure:
+        self._prepare()
+        ((_, entry),) = choose([f"{_part_of(name)}/{name}"])
+        record = measure(entry, replace(self.settings, inductor=name in built_by_inductor))
+        if "error" in record:
+            return workers.Failure(record["error"])
+        return record | {"first_call_seconds": {}}  # which found the kernels built
+
+    def _prepare(self) -> None:
+        if build.is_preloaded():
+            operators.install()
+        # Inductor is to tune its kernels when they are timed, and not while workers share the GPU.
+        inductor.autotune_local_cache, inductor.compile_threads = False, 1
+        torch.set_num_threads(1)
+        torch.compiler.reset()
+        torch.manual_seed(0)
 
 
-def check_case(case: Case, device: str) -> None:
-    fn, calls = case.build()
-    settings = {"exact": case.exact, "grad": case.grad, "dynamic": case.dynamic}
-    trace = check(fn, *calls, target="triton", device=device, eager=None, **settings)
-    assert trace.ran or not case.native, "no kernel ran"
+def run(chosen: Sequence[str], settings: Settings, seconds: float, out: Path) -> bool:
+    """Whether all that ran holds. Building takes most of the time, so workers share that."""
+    start, is_timed = time.monotonic(), settings.device == "cuda"
+    workers.preload("benchmarks.__main__", "benchmarks.gpu_checks")
+    work, count = Work(settings), _worker_count(settings.device)
+    outcomes: dict[str, str] = {}
+
+    def check(tasks: Iterable[str], share: float) -> None:
+        for task, result in workers.outcomes(work.check, tasks, count, start + share * seconds):
+            outcomes[task] = result.reason if isinstance(result, workers.Failure) else result
+            print(f"{task:56}{outcomes[task]}", flush=True)
+
+    names = [task.split()[1] for task in chosen if task.startswith("workload ") and is_timed]
+    if names:
+        first = [task for task in chosen if task.startswith(FIRST_KINDS)]
+        check([*first, *(f"inductor {name}" for name in names)], BUILDING)
+        built = {name for name in names if outcomes.get(f"inductor {name}") == "ok"}
+        records = _timed(partial(work.time, built), names, start + TIMING * seconds)
+        _write_timings(records, settings, out)
+        outcomes |= {f"timing {name}": each.get("error", "ok") for name, each in records.items()}
+    check([task for task in chosen if task not in outcomes], 1)
+    listed = (*chosen, *(f"timing {name}" for name in names))
+    return _write_checks({task: outcomes.get(task, OUT_OF_TIME) for task in listed}, is_timed, out)
 
 
-def check_workload(name: str, device: str, scale: float) -> None:
-    fn, inputs = (WORKLOADS | SERVING)[name].build(scale)
-    trace = check(fn, inputs, target="triton", device=device, slack=NEAR_TIES, eager=None)
-    assert not trace.fallbacks and (trace.ran or trace.report.library_calls), str(trace.report)
+def _timed(work: Callable[[str], Any], names: Sequence[str], deadline: float) -> dict[str, Record]:
+    """One at a time, with the GPU to itself."""
+    records = {}
+    for name, result in workers.outcomes(work, names, 1, deadline):
+        records[name] = {"error": result.reason} if isinstance(result, workers.Failure) else result
+        print(f"{'timing ' + name:56}{records[name].get('error', 'ok')}", flush=True)
+    return records
 
 
-def _chain(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """Four launches or more: a split, a lookup, and a product that cannot join them."""
-    return table[x.argmax(1) % len(table)] @ table.T @ table
+def _worker_count(device: str) -> int:
+    if device == "cpu":
+        return 1
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)), memory // BYTES_PER_WORKER))
 
 
-def check_no_synchronisation() -> None:
-    torch.compiler.reset()
-    x, table = whole(4, 70000).cuda(), whole(20, 20).cuda()
-    compiled, stream = torch.compile(_chain, backend="accel"), torch.cuda.Stream()
-    compiled(x, table)
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):  # fails if a launch waits, or leaves the stream
-        result = compiled(x, table)
-    x.copy_(whole(*x.shape))
-    graph.replay()
-    assert torch.equal(result, _chain(x, table))
+def _part_of(name: str) -> str:
+    return "workloads" if name in WORKLOADS else "serving"
 
 
-def check_mode(mode: str) -> None:
-    torch.compiler.reset()
-    x, table = whole(4, 70000).cuda(), whole(20, 20).cuda()
-    compiled = torch.compile(_chain, backend="accel", mode=mode)
-    graph = torch.cuda.CUDAGraph
-    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as spy:
-        pairs = [(compiled(x.copy_(whole(*x.shape)), table), _chain(x, table)) for _ in range(4)]
-    assert spy.call_count == 3, "the calls were not replayed"
-    assert all(torch.equal(got, want) for got, want in pairs)
+def _write_timings(records: Mapping[str, Record], settings: Settings, out: Path) -> None:
+    results: dict[str, Any] = {"setup": setup(settings), "parts": {}}
+    for name, record in records.items():
+        results["parts"].setdefault(_part_of(name), {})[name] = record
+    (out / "results.json").write_text(json.dumps(results, indent=1))
+    (out / "results.md").write_text(tables.markdown(results), encoding="utf-8")
 
 
-def outcome(run: Callable[[], object]) -> str:
-    torch.manual_seed(0)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "accel is running this graph in eager")
-            run()
-    except Exception as error:  # one failure should not cost the rest of the run
-        traceback.print_exc(limit=-3)
-        return f"{type(error).__name__}: {error}".partition("\n")[0]
-    return "ok"
-
-
-def time_workloads(chosen: Collection[str], out: Path) -> int:
-    paths = [
-        f"{p}/{name}"
-        for p, names in PARTS.items()
-        for name in names
-        if f"workload {name}" in chosen
-    ]
-    with mock.patch.dict(os.environ):  # the benchmark points the caches at a folder that it removes
-        return benchmark([*paths, "--device", "cuda", "--out", str(out)]) if paths else 0
+def _write_checks(outcomes: Mapping[str, str], is_on_gpu: bool, out: Path) -> bool:
+    held, skipped = ([*outcomes.values()].count(each) for each in ("ok", OUT_OF_TIME))
+    card = torch.cuda.get_device_name() if is_on_gpu else "Triton's interpreter"
+    summary = f"{held} of {len(outcomes) - skipped} checks hold on {card}"
+    summary += f", and {skipped} more were not run" if skipped else ""
+    rows = [f"| {name} | {each} |" for name, each in outcomes.items()]
+    table = [f"# {summary}", "", "| Check | Outcome |", "|---|---|", *rows, ""]
+    (out / "checks.md").write_text("\n".join(table), encoding="utf-8")
+    print(f"{summary}\nThe results are in {out}")
+    return held > 0 and held + skipped == len(outcomes)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -116,32 +139,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("names", nargs="*", help="cases, regimes or workloads (default: all)")
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="FOLDER")
     parser.add_argument("--interpret", action="store_true", help="a rehearsal on small CPU tensors")
-    parser.add_argument("--minutes", type=float, default=9.5, help="start no check after so long")
+    parser.add_argument("--minutes", type=float, default=9.5, help="stop all work after so long")
+    parser.add_argument("--scale", type=float, help="below 1: a trial on small inputs")
     args = parser.parse_args(argv)
-    deadline = time.monotonic() + 60 * args.minutes
     if not args.interpret and not torch.cuda.is_available():
         parser.error("torch finds no GPU; --interpret rehearses the checks without one")
     device, scale = ("cpu", 0.01) if args.interpret else ("cuda", 1.0)
-    chosen = {
-        n: run for n, run in checks(device, scale) if not args.names or n.split()[1] in args.names
-    }
-    if unknown := set(args.names) - {name.split()[1] for name in chosen}:
+    settings = Settings(device, scale if args.scale is None else args.scale)
+    if not 0 < settings.scale <= 1 or not args.minutes > 0:
+        parser.error("--scale is above 0 and at most 1, and --minutes is above 0")
+    tasks = [task for task, _ in checks(device, settings.scale)]
+    chosen = [task for task in tasks if not args.names or task.split()[1] in args.names]
+    if unknown := set(args.names) - {task.split()[1] for task in chosen}:
         parser.error(f"unknown names {sorted(unknown)}")
-    failures = 0 if args.interpret else time_workloads(chosen, args.out)
-    outcomes = {}
-    for name, run in chosen.items():
-        outcomes[name] = outcome(run) if time.monotonic() < deadline else OUT_OF_TIME
-        print(f"{name:56}{outcomes[name]}", flush=True)
-    held, skipped = ([*outcomes.values()].count(each) for each in ("ok", OUT_OF_TIME))
-    card = "Triton's interpreter" if args.interpret else torch.cuda.get_device_name()
-    summary = f"{held} of {len(outcomes) - skipped} checks hold on {card}"
-    summary += f", and {skipped} more were not run" if skipped else ""
-    rows = [f"| {name} | {each} |" for name, each in outcomes.items()]
     args.out.mkdir(parents=True, exist_ok=True)
-    table = [f"# {summary}", "", "| Check | Outcome |", "|---|---|", *rows, ""]
-    (args.out / "checks.md").write_text("\n".join(table), encoding="utf-8")
-    print(summary)
-    return int(failures > 0 or held + skipped < len(outcomes))
+    return int(not run(chosen, settings, 60 * args.minutes, args.out))
 
 
 if __name__ == "__main__":

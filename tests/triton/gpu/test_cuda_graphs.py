@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from accel_backend.runtime.cuda_graphs import Replayer
-from benchmarks.gpu import check_mode, check_no_synchronisation
+from benchmarks.gpu_checks import check_mode, check_no_synchronisation
 
 GPU = torch.device("cuda", 0)
 MB = 1 << 20
