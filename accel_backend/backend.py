@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from accel_backend.frontend import complaints
 from accel_backend.frontend.compiled import CompiledGraph
 from accel_backend.frontend.progress import doing
 from accel_backend.frontend.user_rules import all_decompositions, user_rules
@@ -20,8 +21,9 @@ from accel_backend.torch_compat.caches import (
     caches_are_on,
     is_compiling_to_save,
 )
-from accel_backend.torch_compat.direct_calls import directly, offer, offers, plain_writes
+from accel_backend.torch_compat.direct_calls import directly, offer, offers, writes_of
 from accel_backend.torch_compat.flex import write_out_flex_attention
+from accel_backend.torch_compat.overlaps import unless_overlapping
 from accel_backend.torch_compat.tracing import through_aot_autograd
 from accel_backend.torch_compat.weights import weights_of
 
@@ -38,7 +40,7 @@ def compile_graph(
 
     def forward(traced: GraphModule, is_backward: bool = False) -> CompiledGraph:
         compiled = CompiledGraph(graph := captured(traced), parsed, is_backward)
-        compiled.writes = plain_writes(traced.meta["updates"][0])
+        compiled.writes = writes_of(traced.meta["updates"][0])
         offer(compiled, compiled.writes)
         if to_save:
             graphs[compiled] = [sizes for _, sizes in traced_family(traced, graph)]
@@ -55,4 +57,15 @@ def compile_graph(
         )
     if to_save:
         return SavedFunction.of(function, graphs)
-    return directly(function, example_inputs, *offered[0]) if offered else function
+    if not offered:
+        return function
+    graph, writes = offered[0]
+    if writes.inputs != len(example_inputs):  # some share memory, and AOTAutograd has merged them
+        return function
+
+    def in_eager(*args: Any) -> Any:
+        complaints.overlapping_inputs(parsed)
+        return module(*args)
+
+    function = directly(function, example_inputs, graph, writes)
+    return unless_overlapping(function, in_eager, example_inputs, writes.places)

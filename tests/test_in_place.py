@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from accel_backend.frontend import complaints
 from tests.casekit import fresh
 from tests.harness import check, running_on
 
@@ -116,3 +117,24 @@ def test_a_write_is_seen_by_autograd_and_through_an_alias():
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             saved.backward()
         new = new + 1
+
+
+def shifted(new, old):
+    new.copy_(old * 2)
+    return old + 1
+
+
+def shifted_and_returned(new, old):
+    new[:200] = old[:200] * 2
+    return new
+
+
+@pytest.mark.parametrize("fn", [shifted, shifted_and_returned])
+def test_inputs_that_overlap_only_in_a_later_call(fn, monkeypatch):
+    monkeypatch.setattr(complaints, "_warned", set())
+    memory = torch.randn(2 * ROWS, WIDTH)
+    apart, overlapping = ((memory[start:][:ROWS], memory[:ROWS]) for start in (ROWS, 1))
+    calls = (torch.randn(ROWS, WIDTH), torch.randn(ROWS, WIDTH)), apart, overlapping, apart
+    with pytest.warns(UserWarning, match="overlaps another"):
+        trace = check(fn, *calls, target="ir", exact=True)
+    assert len(trace.ran) == 3 * len(trace.plans[0].launches)

@@ -40,8 +40,13 @@ def failed_check(error: Exception, options: Options, plan: Plan, check: Check) -
     _complain(f"{what} {error}", what, error, options, "the rest of this call")
 
 
+def overlapping_inputs(options: Options) -> None:
+    message = "an input that it writes overlaps another, unlike when it was traced"
+    _complain(message, message, None, options, "this call")
+
+
 def _complain(
-    message: str, cause: str, error: Exception, options: Options, what: str = "this graph"
+    message: str, cause: str, error: Exception | None, options: Options, what: str = "this graph"
 ) -> None:
     """It warns once for each cause, unless `verify` is on."""
     if options.strict:

@@ -18,21 +18,25 @@ class Writes(NamedTuple):
 
     inputs: int
     places: tuple[int, ...]
+    are_plain: bool  # so that nothing else needs a wrapper
 
 
 _offered: ContextVar[list[tuple[Callable[..., Any], Writes]]] = ContextVar("offered")
 
 
-def plain_writes(updates: dict[int, int]) -> Writes | None:
-    """While an inference graph is compiled: its writes, if nothing else needs a wrapper."""
+def writes_of(updates: dict[int, int]) -> Writes | None:
+    """Of the inference graph that is being compiled."""
+    if not updates:
+        return None
     context = torch._guards.TracingContext.try_get()
     known: Any = context and context.fw_metadata
-    if not updates or known.grad_enabled_mutation is not None or known.num_intermediate_bases:
-        return None
-    results = ((each.output_type.name, each.dynamic_dims) for each in known.output_info)
-    if known.is_rng_op_functionalized or any(kind != "non_alias" or dims for kind, dims in results):
-        return None
-    return Writes(len(known.input_info), tuple(updates.values()))
+    needs_wrappers = (
+        known.grad_enabled_mutation is not None
+        or known.num_intermediate_bases
+        or known.is_rng_op_functionalized
+        or any(x.output_type.name != "non_alias" or x.dynamic_dims for x in known.output_info)
+    )
+    return Writes(len(known.input_info), tuple(updates.values()), not needs_wrappers)
 
 
 def offer(graph: Callable[..., Any], writes: Writes | None) -> None:
@@ -53,9 +57,9 @@ def offers() -> Iterator[list[tuple[Callable[..., Any], Writes]]]:
 def directly(
     wrapped: Callable[..., Any], examples: Sequence[Any], graph: Callable[..., Any], writes: Writes
 ) -> Callable[..., Any]:
-    """Inputs that share memory, or are subclasses, do not reach the graph as they are given."""
+    """Subclasses do not reach the graph as they are given."""
     are_plain = all(type(x) in _PLAIN or isinstance(x, int | torch.SymInt) for x in examples)
-    if len(examples) != writes.inputs or not are_plain or torch._C._is_any_autocast_enabled():
+    if not (are_plain and writes.are_plain) or torch._C._is_any_autocast_enabled():
         return wrapped
     places = writes.places
 
