@@ -3,13 +3,13 @@
 import functools
 import importlib
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from accel_backend.nki.simulator import modules
 from accel_backend.nki.simulator.errors import SimulationError
 from accel_backend.nki.simulator.modules import simulated
+from lowering.printing.library import definitions
 from lowering.targets.nki import library
 
 if TYPE_CHECKING:
@@ -35,5 +35,5 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def _simulated_library() -> ModuleType:
-    path = Path(library.__file__).with_name("topk.py")
-    return modules.load_source(path.read_text(encoding="utf-8"), str(path))
+    imports = "import nki.isa as nisa\nimport nki.language as nl\n\n"
+    return modules.load_source(imports + definitions(library.__name__, "topk"), "topk.py")

@@ -1,5 +1,7 @@
 """What follows for a layout from writes that may meet, or that change what the kernel reads."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from lowering import ir
@@ -7,6 +9,7 @@ from lowering.ir import Axes, Axis, Kernel, ordered
 from lowering.passes.broadcast import unbroadcast
 from lowering.refusal import Refusal
 from lowering.targets.nki.chips import PARTITIONS
+from lowering.targets.nki.regular import extent
 
 MOST_BINS = 1024  # beyond which comparing with each costs more than transfers do
 
@@ -30,11 +33,26 @@ def scattered_axes(scatter: ir.Scatter) -> Axes:
 
 def is_repeatable(kernel: Kernel) -> bool:
     """Whether it does no harm to compute and write some rows twice, in any order."""
-    if any(scatter.combine or scatter.over for scatter in kernel.scatters):
+    if any(scatter.combine or is_ordered(scatter) for scatter in kernel.scatters):
         return False
     changed = {each.buffer.storage or each.buffer for each in kernel.scatters}
     loads = (value for value in kernel.values if isinstance(value, ir.Load))
     return changed.isdisjoint(load.buffer.storage or load.buffer for load in loads)
+
+
+def may_overlap(kernel: Kernel, row: Axis) -> bool:
+    """Whether it does no harm to visit some positions of this axis twice."""
+    combines = [scatter.combine for scatter in kernel.scatters if row in scatter.over]
+    return is_repeatable(kernel) or combines in (["maximum"], ["minimum"], ["or"])
+
+
+def spare_bytes(kernel: Kernel) -> int:
+    """Of a copy of its result into which the second core could combine its rows, or else 0."""
+    match kernel.stores:
+        case (ir.Scatter(buffer, over=over, combine=str()),) if over:
+            is_dense = extent(buffer) == math.prod(buffer.shape)
+            return is_dense * extent(buffer) * buffer.dtype.itemsize
+    return 0
 
 
 def is_ordered(scatter: ir.Scatter) -> bool:
@@ -42,9 +60,11 @@ def is_ordered(scatter: ir.Scatter) -> bool:
     return not scatter.combine and not set(scatter.over).isdisjoint(unbroadcast(scatter.value).axes)
 
 
-def may_collide(scatter: ir.Scatter, partition: Axis | None) -> bool:
-    """Whether one transfer could write different things to one place."""
-    return partition in scatter.over and (bool(scatter.combine) or is_ordered(scatter))
+def may_collide(scatter: ir.Scatter, partition: Axis | None, columns: Iterable[Axis]) -> bool:
+    """Whether transfers that do not wait for one another could write to one place differently."""
+    if scatter.combine:
+        return not {partition, *columns}.isdisjoint(scatter.over)
+    return partition in scatter.over and is_ordered(scatter)
 
 
 def bins_of(scatter: ir.Scatter, partition: Axis | None) -> int | None:

@@ -10,7 +10,7 @@ from lowering.passes.broadcast import unbroadcast
 from lowering.targets.nki import transfers
 from lowering.targets.nki.code import Code, Shape, Tile
 from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite, Select
-from lowering.targets.nki.instructions import Instruction, Limb
+from lowering.targets.nki.instructions import BITWISE, Instruction, Limb
 from lowering.targets.nki.text import call, literal, nki_type, written
 
 VALID = "valid"  # the kernel's column that stays 1 while every index is in range
@@ -100,8 +100,10 @@ class ElementwisePrinter(Visitor):
         operands = [code.view(self.tiles[data], shape)]
         for number, (step, other) in enumerate(zip(value.steps, others, strict=True)):
             op = f"nl.{step.op}"
-            operand = self._scalar(other) if step.is_scalar else code.view(self.tiles[other], shape)
-            if not step.is_scalar:
+            if step.is_scalar:
+                operand = self._scalar(other, torch.int32 if step.op in BITWISE else torch.float32)
+            else:
+                operand = code.view(self.tiles[other], shape)
                 name = "scalar_tensor_tensor" if number else "tensor_tensor"
             if number:
                 options |= {"op1": op, "operand1": operand}
@@ -162,10 +164,10 @@ class ElementwisePrinter(Visitor):
         code.issue("tensor_copy", tile.name, code.view(source, shape), engine=engine)
         return tile
 
-    def _scalar(self, operand: Var) -> str:
+    def _scalar(self, operand: Var, dtype: torch.dtype = torch.float32) -> str:
         if constant := _immediate(operand):
             return literal(constant.number, constant.dtype)
-        return self.code.view(self.code.converted(self.tiles[operand], torch.float32))
+        return self.code.view(self.code.converted(self.tiles[operand], dtype))
 
     def _limb(self, tile: Tile, read_as: torch.dtype, number: int) -> str:
         count = tile.dtype.itemsize // read_as.itemsize

@@ -34,7 +34,7 @@ from lowering.ir.dtypes import HALVES
 from lowering.schedule import Phase
 from lowering.targets.nki import costs
 from lowering.targets.nki.chips import CORES, PARTITIONS, TRN2, Engine
-from lowering.targets.nki.collisions import bins_of, may_collide, scattered_axes
+from lowering.targets.nki.collisions import bins_of, may_collide, scattered_axes, spare_bytes
 from lowering.targets.nki.factors import in_own_layout
 from lowering.targets.nki.fusing import Activation, Arithmetic, Immediate, Overwrite, Select
 from lowering.targets.nki.instructions import Instruction, is_alias
@@ -83,6 +83,9 @@ class Estimate:
         # The other engines' work hides behind the busiest's, but for one step.
         self.seconds = share * (busiest + self._issued * _SECONDS_PER_INSTRUCTION)
         self.seconds += (total - busiest) / steps
+        if layout.has_spare:  # it is filled and read, and the result is read and written
+            self.seconds += costs.dma_seconds(TRN2, 4 * spare_bytes(layout.kernel) // CORES)
+            self.seconds += 6 * costs.DMA_LATENCY_SECONDS
         self.sbuf_bytes = self._bytes.pop(None, 0) + max(self._bytes.values(), default=0)
 
     def _add(self, value: Value, layout: TileLayout, loops: Axes, steps: float = 1) -> None:
@@ -182,14 +185,22 @@ class Estimate:
             self._bytes[self._phase] += 20 * n * (columns + 3) + 8 * PARTITIONS
             return
         self._transfer(scatter, layout)
-        steps = 0.0
-        if may_collide(scatter, layout.partition):
-            steps = {None: 0.5, "add": 1.5}.get(scatter.combine, 7)
-        transfers = columns * (2 if scatter.combine else 1)
-        self._busy[Engine.sync] += self._times * transfers * 2 * costs.DMA_LATENCY_SECONDS
-        cycles = steps * (12 * PARTITIONS + 10 * n) + 5 * n
-        self._work(Engine.vector, columns * cycles, columns * int(16 * steps + 4))
-        self._bytes[self._phase] += 40 * n + 16 * PARTITIONS if scatter.combine else 0
+        collides = may_collide(scatter, layout.partition, layout.free(scattered_axes(scatter)))
+        if not scatter.combine:
+            return self._work(Engine.vector, columns * collides * 5 * PARTITIONS, columns * 8)
+        is_sum = scatter.combine in ("add", "or")
+        batch = min(columns, max(1, min(8, 512 // n))) if is_sum or not collides else 1
+        waits = 3.5 * costs.DMA_LATENCY_SECONDS / batch + 2 * costs.DMA_ISSUE_SECONDS
+        self._busy[Engine.sync] += self._times * columns * waits
+        cycles, instructions = 2 * n, 3 + 16 // batch
+        if collides and is_sum:
+            cycles, instructions = cycles + batch * PARTITIONS + 9 * n, instructions + batch + 4
+            self._work(Engine.tensor, columns * batch * costs.matmul_cycles(PARTITIONS, 12 * n))
+            self._bytes[self._phase] += 4 * PARTITIONS * batch * (batch + 1)
+        elif collides:
+            cycles, instructions = cycles + 45 * PARTITIONS + 35 * n, instructions + 90
+        self._work(Engine.vector, columns * cycles, columns * instructions)
+        self._bytes[self._phase] += 40 * n * batch + 16 * PARTITIONS
 
     def _product(self, dot: Dot, loops: Axes) -> None:
         layout = self.layout

@@ -28,6 +28,7 @@ from lowering.targets.nki.collisions import (
     even_stretches,
     is_ordered,
     is_repeatable,
+    may_overlap,
     scattered_axes,
 )
 from lowering.targets.nki.factors import factors, in_own_layout, longest
@@ -82,7 +83,7 @@ def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis] | None:
     """
     if row.size < 2 * PARTITIONS or any(row in x.over and is_ordered(x) for x in kernel.scatters):
         return None
-    count = PARTITIONS if is_repeatable(kernel) else even_stretches(row)
+    count = PARTITIONS if may_overlap(kernel, row) else even_stretches(row)
     if count == 1:
         return None
     stride = row.size // count

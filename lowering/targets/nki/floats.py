@@ -71,6 +71,8 @@ class Floats:
         match test:
             case Instruction("equal", (flag, Const(0))) if stored_as(flag.dtype) == torch.uint8:
                 test, branches = flag, branches[::-1]  # rather than a pass to negate it
+            case Instruction("not_equal", (word, Const(0))) if word.dtype == torch.int32:
+                test = self.apply("bits", word, dtype=torch.uint32)
         result = self.intern(Instruction("where", (test, *branches), dtype))
         if all(branch in self.bounds for branch in branches):
             ends = [end for branch in branches for end in self.bounds[branch]]

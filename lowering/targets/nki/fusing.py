@@ -137,7 +137,9 @@ class _Fuser:
         return replace(fused, type=dtype) if isinstance(fused, Arithmetic) else None
 
     def _arithmetic(self, old: Instruction, new: Instruction) -> Arithmetic:
-        inners = [self._absorbable(x) if old.op in ARITHMETIC else None for x in old.args]
+        kind = ARITHMETIC if old.op in ARITHMETIC else BITWISE
+        is_last_scalar = kind is ARITHMETIC or any(self._is_scalar(x, new) for x in new.args)
+        inners = [self._absorbable(x, kind) if is_last_scalar else None for x in old.args]
         inner = inners[0] or inners[1]
         is_reversed = not inners[0] if inner else self._is_scalar(new.args[0], new)
         data, operand = new.args[::-1] if is_reversed else new.args
@@ -193,22 +195,22 @@ class _Fuser:
         branches = (_immediate(x) if _is_constant(x) else self.rewrite(x) for x in (over, under))
         return Overwrite(new.op, (self.rewrite(test), *branches), new.type, is_reversed, is_spent)
 
-    def _absorbable(self, value: Value) -> Arithmetic | None:
+    def _absorbable(self, value: Value, kind: Sequence[str] = ARITHMETIC) -> Arithmetic | None:
         """One step with a scalar, which its only user can take first."""
         if self._uses[value] != 1 or not isinstance(value, Instruction):
             return None
         fused = self.rewrite(value)
-        if not isinstance(fused, Arithmetic) or value.op not in ARITHMETIC:
+        if not isinstance(fused, Arithmetic) or value.op not in kind:
             return None
         return fused if len(fused.steps) == 1 and fused.steps[0].is_scalar else None
 
-    def _is_scalar(self, operand: Value, user: Value) -> bool:
+    def _is_scalar(self, operand: Value, user: Instruction) -> bool:
         """Whether it is a constant, or a column that is broadcast along a wider tile."""
         if not isinstance(operand, Broadcast) or _is_constant(operand):
             return _is_constant(operand)
         free = self._layout.free
         is_column = bool(free(operand.along)) and not free(operand.value.axes)
-        return is_column and user.dtype != torch.int32
+        return is_column and (user.dtype != torch.int32 or user.op in BITWISE)
 
 
 def _is_constant(value: Value) -> bool:

@@ -23,9 +23,7 @@ from lowering.ir import (
     without,
 )
 from lowering.schedule import Phase, Placement
-from lowering.targets.nki.collisions import (
-    is_repeatable,
-)
+from lowering.targets.nki.collisions import is_repeatable
 from lowering.targets.nki.factors import Factor, factors
 
 
@@ -35,6 +33,7 @@ class TileLayout:
     partition: Axis | None
     order: Axes  # within a tile, outermost first, as in memory
     tiles: Mapping[Axis, int]
+    has_spare: bool = False  # a copy of a scatter's result, for the second core to combine into
 
     @property
     def kernel(self) -> Kernel:
@@ -52,7 +51,8 @@ class TileLayout:
 
     def may_share(self, axis: Axis) -> bool:
         """Whether the cores can take different pieces of a row axis."""
-        if any(axis in scatter.over for scatter in self.kernel.scatters):
+        meets = any(axis in scatter.over for scatter in self.kernel.scatters)
+        if meets and not (self.is_repeatable or self.has_spare):
             return False
         # They must make the same trips, and those of a grouped product follow its rows' choices.
         return not any(dot.choice and axis in dot.choice.axes for dot in self.kernel.dots)

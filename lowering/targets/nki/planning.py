@@ -15,7 +15,8 @@ from lowering.refusal import Refusal
 from lowering.schedule import Constraint, Placement, Tiling
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.sizes import Sizes
-from lowering.targets.nki.chips import CHIPS, PARTITIONS
+from lowering.targets.nki.chips import CHIPS, CORES, PARTITIONS
+from lowering.targets.nki.collisions import spare_bytes
 from lowering.targets.nki.costs import LAUNCH_SECONDS
 from lowering.targets.nki.cutting import cut_at
 from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
@@ -135,10 +136,15 @@ def _best_layout(kernel: Kernel) -> Estimate:
             (each for each in estimates if each.sbuf_bytes <= SBUF_BYTES), _WIDTHS_TRIED
         )
     if found:
-        return min(found, key=lambda estimate: estimate.seconds)
+        return min(_with_spares(found), key=lambda estimate: estimate.seconds)
     if any(set(kernel.rows).isdisjoint((*d.left_axes, *d.right_axes)) for d in kernel.dots):
         raise Refusal("the product would have to be reduced across partitions")
     raise Refusal("no tiling suits all its stages and fits in SBUF")
+
+
+def _with_spares(estimates: list[Estimate]) -> list[Estimate]:
+    shared = (x.layout for x in estimates if x.layout.row_loops and spare_bytes(x.layout.kernel))
+    return estimates + [Estimate(replace(each, has_spare=True)) for each in shared]
 
 
 def _estimates(family: Iterable[TileLayout]) -> Iterator[Estimate]:
@@ -164,9 +170,7 @@ def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
             most = max(1, int(budget // max(1, instructions)))
             count = trips
             if trips > most:
-                # A block that divides the axis needs no second copy of its body for the rest.
-                most = min(most, trips // 2)
-                count = next((n for n in range(most, most // 2, -1) if trips % n == 0), most)
+                count = _block(axis.size // layout.tiles[axis], most)
             unrolled[axis] = min(count, unrolled.get(axis, trips))
             instructions *= unrolled[axis]
         return instructions
@@ -185,3 +189,13 @@ def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
             constraints.append(Rolled(axis, tile * unrolled[axis]))
         constraints.append(Tiling(axis, tile))
     return tuple(constraints)
+
+
+def _block(tiles: int, most: int) -> int:
+    """The tiles in a trip of a rolled loop, such that the cores get equally many trips.
+
+    A block that divides them all needs no second copy of its body for the rest.
+    """
+    fewest = CORES * math.ceil(tiles / (CORES * most))
+    trips = next((n for n in range(fewest, 2 * fewest, CORES) if tiles % n == 0), fewest)
+    return max(1, tiles // trips)

@@ -39,8 +39,16 @@ class Printer(ProductPrinter):
         self._names = {each.inside: each.name for each in (*inputs, *outputs)}
         self._seeds: dict[Seed, Tile] = {}
         self._stages: dict[Stage, Any] = {}
-        for scatter in (each for each in loops.kernel.scatters if each.start is not None):
-            scatters.fill(code, self._names[scatter.buffer], scatter)
+        self._loops = loops
+
+    def lines(self) -> list[str]:
+        written = [(self._names[each.buffer], each) for each in self._loops.kernel.scatters]
+        for name, scatter in written:
+            scatters.prepare(self.code, name, scatter)
+        self.visit(self._loops.body)
+        for name, scatter in written:
+            scatters.finish(self.code, name, scatter)
+        return self.code.lines
 
     def note(self, note: Note) -> None:
         self.code(f"# {note.text}")

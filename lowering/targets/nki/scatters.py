@@ -2,10 +2,10 @@
 
 import torch
 
-from lowering.ir import Scatter
+from lowering.ir import Buffer, Scatter
+from lowering.ir.dtypes import Number, extremes
 from lowering.ir.values import UNSET
 from lowering.loops import Put, Var
-from lowering.sizes import product
 from lowering.targets.nki import transfers
 from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.code import Code, Tile
@@ -15,34 +15,38 @@ from lowering.targets.nki.regular import extent
 from lowering.targets.nki.text import call, nki_type, text, written
 
 _FILLED_AT_ONCE = 2048  # elements in each partition
+_SPARE, _OWN = "spare", "own_copy"
 
 
-def fill(code: Code, name: str, scatter: Scatter) -> None:
-    """Also where any start would do, since the simulator takes a gap in a result for a fault."""
-    assert scatter.start is not None
-    buffer, number = scatter.buffer, 0 if scatter.start is UNSET else scatter.start
-    tile, count = code.name("filling"), words(buffer.dtype)
-    width = min(_FILLED_AT_ONCE, -(-extent(buffer) // PARTITIONS)) * count
-    code(f"{tile} = nl.ndarray(({PARTITIONS}, {width}), {nki_type(stored_as(buffer.dtype))})")
-    if count == 1:
-        code.issue("memset", *written(tile, buffer.dtype, number))
-    else:
-        for at, word in enumerate(torch.tensor([number]).view(torch.int32).tolist()):
-            code.issue("memset", f"{tile}[:, {at}::2]", str(word))
-    code(call("fill", transfers.flat(name, buffer), tile))
+def prepare(code: Code, name: str, scatter: Scatter) -> None:
+    """Also fills where any start would do, since the simulator takes a gap for a fault."""
+    buffer = scatter.buffer
+    if scatter.start is not None:
+        _fill(code, transfers.flat(name, buffer), buffer, scatter.start)
+    if code.frame.layout.has_spare:
+        size, dtype = extent(buffer) * words(buffer.dtype), nki_type(stored_as(buffer.dtype))
+        with code.indented("if cores > 1:"):
+            code(f"{_SPARE} = nl.ndarray(({size},), {dtype}, nl.shared_hbm)")
+            _fill(code, _SPARE, buffer, _identity(scatter))
+        code(f"{_OWN} = {_SPARE} if core == 1 else {transfers.flat(name, buffer)}")
+
+
+def finish(code: Code, name: str, scatter: Scatter) -> None:
+    if code.frame.layout.has_spare:
+        memory = transfers.flat(name, scatter.buffer)
+        with code.indented("if cores > 1:"):
+            code(call("merge_spare", memory, _SPARE, _digits(scatter), f'"{scatter.combine}"'))
 
 
 def put(code: Code, put: Put, name: str, tiles: dict[Var, Tile]) -> None:
-    """Each column of offsets takes transfers of its own, which run in order."""
-    scatter, address = put.scatter, put.window.address
+    scatter, address, layout = put.scatter, put.window.address, code.frame.layout
     shape, picked_axes = code.shape(put.source.sequences), scattered_axes(scatter)
     picked = {axis: n for axis, n in shape.items() if axis in picked_axes}
     run = {axis: n for axis, n in shape.items() if axis not in picked}
     values = code.view(code.converted(tiles[put.source], scatter.dtype, picked | run))
-    memory, partition = transfers.flat(name, scatter.buffer), code.frame.layout.partition
+    memory = _OWN if layout.has_spare else transfers.flat(name, scatter.buffer)
     pattern = transfers.indirect_pattern(code, scatter.buffer, address, run)
-    routine, options = _routine(scatter)
-    if bins := bins_of(scatter, partition):
+    if bins := bins_of(scatter, layout.partition):
         ((found, stride),) = address.lookups.items()
         chosen = code.allocate("bins", torch.float32, picked)
         code.issue("tensor_copy", chosen.name, code.view(tiles[found].spread_along(picked), picked))
@@ -51,13 +55,31 @@ def put(code: Code, put: Put, name: str, tiles: dict[Var, Tile]) -> None:
             first = transfers.count(code, "first", address, {}, words(scatter.dtype))
         places = text(pattern[1:]), first.name, str(stride * words(scatter.dtype)), str(bins)
         with code.first_core_only():
-            return code(call("tally", memory, *places, chosen.name, values, **options))
+            return code(call("tally", memory, *places, chosen.name, values, _digits(scatter)))
     offsets = transfers.looked_up(code, scatter.buffer, address, picked, tiles)
     _skip_unwanted(code, put, offsets, tiles)
-    options["may_repeat"] = str(may_collide(scatter, partition) and code.frame.partitions != 1)
-    views = [(offsets.name, 1), (values, product(run.values()) * words(scatter.dtype))]
-    with code.first_core_only(), code.each_group(picked, views) as (column, piece):
-        code(call(routine, memory, text(pattern), column, piece, **options))
+    options = {"may_repeat": str(may_collide(scatter, layout.partition, picked))}
+    if scatter.combine:
+        options |= {"digits": _digits(scatter), "op": f'"{scatter.combine}"'}
+    with code.first_core_only():
+        routine = "combine" if scatter.combine else "put"
+        code(call(routine, memory, text(pattern), offsets.name, values, **options))
+
+
+def _fill(code: Code, memory: str, buffer: Buffer, number: Number) -> None:
+    tile, count, number = (
+        code.name("filling"),
+        words(buffer.dtype),
+        0 if number is UNSET else number,
+    )
+    width = min(_FILLED_AT_ONCE, -(-extent(buffer) // PARTITIONS)) * count
+    code(f"{tile} = nl.ndarray(({PARTITIONS}, {width}), {nki_type(stored_as(buffer.dtype))})")
+    if count == 1:
+        code.issue("memset", *written(tile, buffer.dtype, number))
+    else:
+        for at, word in enumerate(torch.tensor([number]).view(torch.int32).tolist()):
+            code.issue("memset", f"{tile}[:, {at}::2]", str(word))
+    code(call("fill", memory, tile))
 
 
 def _skip_unwanted(code: Code, put: Put, places: Tile, tiles: dict[Var, Tile]) -> None:
@@ -67,10 +89,12 @@ def _skip_unwanted(code: Code, put: Put, places: Tile, tiles: dict[Var, Tile]) -
         code.issue("tensor_copy_predicated", *nowhere, when, reverse_pred="True")
 
 
-def _routine(scatter: Scatter) -> tuple[str, dict[str, str]]:
-    if not scatter.combine:
-        return "put", {}
-    digits = 0 if scatter.dtype.is_floating_point else scatter.dtype.itemsize // 2
-    if scatter.combine == "add":
-        return "accumulate", {"digits": str(digits)}
-    return "combine", {"digits": str(digits), "op": f'"{scatter.combine}"'}
+def _digits(scatter: Scatter) -> str:
+    return str(0 if scatter.dtype.is_floating_point else scatter.dtype.itemsize // 2)
+
+
+def _identity(scatter: Scatter) -> Number:
+    if scatter.combine in ("maximum", "minimum"):
+        return extremes(scatter.dtype)[scatter.combine == "minimum"]
+    zero = -0.0 if scatter.dtype.is_floating_point else 0  # which leaves either zero as it is
+    return 1 if scatter.combine == "mul" else zero

@@ -20,8 +20,9 @@ from lowering.schedule import (
     Tiling,
     Vector,
 )
-from lowering.sizes import Size, contiguous_strides, product
+from lowering.sizes import Size, Sizes, contiguous_strides, product
 from lowering.targets.nki.chips import PARTITIONS
+from lowering.targets.nki.collisions import spare_bytes
 from lowering.targets.nki.factors import Factor, longest
 from lowering.targets.nki.fusing import fuse_instructions
 from lowering.targets.nki.layout import TileLayout
@@ -46,6 +47,9 @@ class FactorTiles(Array):
 class NkiSchedule(Schedule):
     layout: TileLayout
     inputs: tuple[Buffer, ...]  # as the selected instructions read those of the kernel
+
+    def scratch_bytes(self, sizes: Sizes) -> int:
+        return self.layout.has_spare * spare_bytes(self.layout.kernel)
 
     def arrange(self, phase: Phase) -> Pass:
         plain = super().arrange(phase)

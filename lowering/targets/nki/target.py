@@ -61,10 +61,7 @@ class NkiTarget(Target):
     def _body(self, schedule: NkiSchedule) -> list[str]:
         if isinstance(schedule, RoutineSchedule):
             return schedule.body()
-        loops = build_loops(schedule)
-        printer = Printer(schedule, loops, self._tf32)
-        printer.visit(loops.body)
-        return printer.code.lines
+        return Printer(schedule, build_loops(schedule), self._tf32).lines()
 
 
 def launchable(program: Program, device: str, cores: int) -> str:

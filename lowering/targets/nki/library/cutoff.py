@@ -23,7 +23,8 @@ from lowering.targets.nki.library.parts import (
     store_chunk,
 )
 from lowering.targets.nki.library.sort import Words, element_words
-from lowering.targets.nki.library.topk import _filled, fill_with_worst
+from lowering.targets.nki.library.tiles import filled
+from lowering.targets.nki.library.topk import fill_with_worst
 
 _LARGEST_SHARE = 1e36  # of a part in its row's sum, so that 128 of them stay finite
 
@@ -48,7 +49,7 @@ def cutoff_of_rows(
         for each in weights:
             loads.append(loaded_chunk(each, spread, start, width))
     budget, same_row = _of_each_row(budgets, spread), _same_row(parts)
-    is_found = _exceeds(chunks, loads, 0, _filled((128, 1), _PAST_ALL_WORDS), budget, same_row)
+    is_found = _exceeds(chunks, loads, 0, filled((128, 1), _PAST_ALL_WORDS), budget, same_row)
     value, found = nl.ndarray((128, data[3]), data[0].dtype), []
     bits = key_bits(value, 1, n)
     for i in range(len(chunks[0])):

@@ -11,7 +11,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from lowering.targets.nki.library.keys import bits_for
-from lowering.targets.nki.library.topk import spare_engine
+from lowering.targets.nki.library.tiles import spare_engine
 
 _QUADRANT = 32  # a shuffle stays within so many partitions
 _BELOW_ANY_GAP = 1e-9  # two words that differ do so by 2**-22 or more

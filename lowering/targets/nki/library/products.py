@@ -3,8 +3,7 @@
 import nki.isa as nisa
 import nki.language as nl
 
-from lowering.targets.nki.library.tiles import as_rows, equals, transposed, triangle
-from lowering.targets.nki.library.topk import spare_engine
+from lowering.targets.nki.library.tiles import as_rows, equals, spare_engine, transposed, triangle
 
 _TAKEN = 1e9  # beyond any matrix's number
 
@@ -67,7 +66,7 @@ def distinct_choices(choices: nl.NkiTensor) -> nisa.VirtualRegister:
     """How many different numbers a float32 column holds."""
     rows = choices.shape[0]
     is_first = nl.ndarray((rows, 1), nl.float32)
-    nisa.tensor_reduce(is_first, nl.add, triangle(equals([choices]), -1), axis=1)
+    nisa.tensor_reduce(is_first, nl.add, triangle(equals([choices], nl.float32)[0], -1), axis=1)
     nisa.tensor_scalar(is_first, is_first, nl.equal, 0.0)
     total = nl.ndarray((1, 1), nl.float32, nl.psum)
     nisa.nc_matmul(total, is_first, is_first, accumulate=False)

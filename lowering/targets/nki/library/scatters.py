@@ -1,31 +1,47 @@
-"""Writes at indices that may repeat, which one transfer must not.
+"""Writes at indices that may repeat. One transfer must not write different things to one place.
 
-A matrix says which of up to 128 rows go to the same place. The last of each kind takes the values
-of the others, and only it is transferred. An offset of -1 is out of bounds, and so is skipped.
+Each column of offsets names a place for one piece of each row of values, and takes one transfer.
+An offset of -1 is out of bounds, and so is skipped.
 """
 
 import nki.isa as nisa
 import nki.language as nl
 
-from lowering.targets.nki.library.products import matmul
-from lowering.targets.nki.library.tiles import as_rows, equals, triangle
-from lowering.targets.nki.library.words import carry_into, digits_of, excess, of_bytes
+from lowering.targets.nki.library.repeats import (
+    as_terms,
+    combine_into,
+    from_terms,
+    meetings,
+    running,
+    skip_all_but_last,
+    totals,
+)
+
+_MERGED_WIDTH = 1024
+_MOST_BATCHED = 8  # columns, since each is compared with all the others
+_BATCH_WIDTH = 512
 
 
 def fill(memory: nl.NkiTensor, tile: nl.NkiTensor) -> None:
     """Repeat what a tile holds in each of its rows throughout flat memory, on all cores."""
-    core, cores = nl.program_id(0), nl.num_programs(0)
-    size = memory.shape[0]
-    rows, width = tile.shape
-    whole = size - size % width
-    for start in range(core * rows * width, whole, cores * rows * width):
-        count = min(rows, (whole - start) // width)
-        nisa.dma_copy(memory.ap([[width, count], [1, width]], offset=start), tile[0:count])
-    if whole < size and core == 0:
-        rest = size - whole
-        nisa.dma_copy(memory.ap([[rest, 1], [1, rest]], offset=whole), tile[0:1, 0:rest])
-    if cores > 1:
+    for block in _own_blocks(memory, tile.shape[1]):
+        nisa.dma_copy(block, tile[0 : block.shape[0], 0 : block.shape[1]])
+    if nl.num_programs(0) > 1:
         nisa.core_barrier(memory, (0, 1))
+
+
+def merge_spare(memory: nl.NkiTensor, spare: nl.NkiTensor, digits: int, op: str) -> None:
+    """Combine into flat memory what the second core has gathered in a copy of its own."""
+    nisa.core_barrier(memory, (0, 1))
+    nisa.core_barrier(spare, (0, 1))
+    width = min(_MERGED_WIDTH, (memory.shape[0] + 511) // 512 * 2)
+    ours, theirs = _own_blocks(memory, width), _own_blocks(spare, width)
+    for i in range(len(ours)):
+        old, new = nl.ndarray(ours[i].shape, memory.dtype), nl.ndarray(ours[i].shape, memory.dtype)
+        nisa.dma_copy(old, ours[i])
+        nisa.dma_copy(new, theirs[i])
+        combine_into(old, new, digits, op)
+        nisa.dma_copy(ours[i], old)
 
 
 def put(
@@ -35,33 +51,49 @@ def put(
     values: nl.NkiTensor,
     may_repeat: bool,
 ) -> None:
-    """Write each row of `values` at its offset in flat memory. Where they meet, the last wins."""
-    if may_repeat:
-        _skip_all_but_last(offsets, equals(_halves(offsets)))
-    nisa.dma_copy(memory.ap(pattern, vector_offset=offsets), values, oob_mode=nisa.oob_mode.skip)
+    """Write to flat memory. Of pieces that meet, the last column wins, and in it the last row."""
+    width = values.shape[1] // offsets.shape[1]
+    for i in range(offsets.shape[1]):
+        column, piece = offsets[:, nl.ds(i, 1)], values[:, nl.ds(i * width, width)]
+        if may_repeat:
+            skip_all_but_last(column, meetings(column, memory.shape[0], nl.float32)[0])
+        nisa.dma_copy(memory.ap(pattern, vector_offset=column), piece, oob_mode=nisa.oob_mode.skip)
 
 
-def accumulate(
+def combine(
     memory: nl.NkiTensor,
     pattern: list[list[int]],
     offsets: nl.NkiTensor,
     values: nl.NkiTensor,
     may_repeat: bool,
     digits: int,
+    op: str,
 ) -> None:
-    """Add each row to memory. Integers have so many 16-bit `digits`, and floats none."""
-    sums = digits_of(values) if digits > 0 else values
-    if may_repeat:
-        same = equals(_halves(offsets))
-        sums = _totals(same, sums) if digits > 0 else _rejoined(_totals(same, _set_apart(sums)))
-        _skip_all_but_last(offsets, same)
-    held = _fetched(memory, pattern, offsets, values)
-    if digits > 0:
-        nisa.tensor_tensor(sums, sums, held.view(nl.uint16), nl.add)
-        carry_into(held, sums, digits)
-    else:
-        nisa.tensor_tensor(held, held, sums, nl.add)
-    put(memory, pattern, offsets, held, False)
+    """Combine with what memory holds. Integers have so many 16-bit `digits`, and floats none.
+
+    A fetch waits for the writes before it, so the columns of a batch are all fetched first.
+    """
+    columns, size = offsets.shape[1], memory.shape[0]
+    width = values.shape[1] // columns
+    is_sum = op == "add" or op == "or"
+    batch = max(1, min(_MOST_BATCHED, _BATCH_WIDTH // width)) if is_sum or not may_repeat else 1
+    for first in range(0, columns, batch):
+        count = min(batch, columns - first)
+        places = offsets[:, nl.ds(first, count)]
+        new = values[:, nl.ds(first * width, count * width)]
+        if may_repeat and is_sum:
+            new = totals(places, size, new, digits, op)
+        elif may_repeat:
+            same = meetings(places, size, nl.float32)[0]
+            new = running(same, new, digits, op)
+            skip_all_but_last(places, same)
+        held = nl.ndarray(new.shape, new.dtype)
+        nisa.memset(held, 0, engine=nisa.engine.gpsimd)
+        for i in range(count):
+            source = memory.ap(pattern, vector_offset=places[:, nl.ds(i, 1)])
+            nisa.dma_copy(held[:, nl.ds(i * width, width)], source, oob_mode=nisa.oob_mode.skip)
+        combine_into(held, new, digits, op)
+        put(memory, pattern, places, held, False)
 
 
 def tally(
@@ -74,18 +106,14 @@ def tally(
     values: nl.NkiTensor,
     digits: int,
 ) -> None:
-    """As `accumulate`, into `count` bins that lie `stride` apart from the offset `first`.
+    """Add to `count` bins that lie `stride` apart from the offset `first`.
 
     Each column of `bins` names one for each piece of a row of `values`. A product with ones at
-    those places sums all the pieces on chip, integers by their bytes.
+    those places sums all the pieces on chip.
     """
     rows, columns = bins.shape
-    if digits > 0:
-        assert columns <= 512, "float32 would not hold the sums of so many bytes"
-        terms = nl.ndarray(values.view(nl.uint8).shape, nl.bfloat16)
-        nisa.tensor_copy(terms, values.view(nl.uint8))
-    else:
-        terms = _set_apart(values)
+    assert digits == 0 or columns <= 512, "float32 would not hold the sums of so many bytes"
+    terms = as_terms(values, digits, "add")
     width = terms.shape[1] // columns
     for start in range(0, count, 128):
         height = min(128, count - start)
@@ -103,130 +131,18 @@ def tally(
         offsets = nl.ndarray((height, 1), nl.int32)
         nisa.iota(offsets, [[1, 1]], start * stride, channel_multiplier=stride)
         nisa.tensor_tensor(offsets, offsets, first[0:height], nl.add, engine=nisa.engine.gpsimd)
-        totals = of_bytes(sums, 2 * digits) if digits > 0 else _rejoined(sums)
         steps = [[1, height]]
         steps.extend(pattern)
-        accumulate(memory, steps, offsets, totals, False, digits)
+        combine(memory, steps, offsets, from_terms(sums, digits, "add"), False, digits, "add")
 
 
-def combine(
-    memory: nl.NkiTensor,
-    pattern: list[list[int]],
-    offsets: nl.NkiTensor,
-    values: nl.NkiTensor,
-    may_repeat: bool,
-    digits: int,
-    op: str,
-) -> None:
-    """As `accumulate`, with another associative operator."""
-    if may_repeat:
-        same = equals(_halves(offsets))
-        values = _running(same, values, digits, op)
-        _skip_all_but_last(offsets, same)
-    held = _fetched(memory, pattern, offsets, values)
-    _combine_into(held, values, digits, op)
-    put(memory, pattern, offsets, held, False)
-
-
-def _halves(offsets: nl.NkiTensor) -> list[nl.NkiTensor]:
-    """Two columns that float32 can compare."""
-    digits = digits_of(offsets)
-    return [digits[:, 0:1], digits[:, 1:2]]
-
-
-def _skip_all_but_last(offsets: nl.NkiTensor, same: nl.NkiTensor) -> None:
-    has_later = nl.ndarray(offsets.shape, nl.uint8)
-    nisa.tensor_reduce(has_later, nl.maximum, triangle(same, 1), axis=1)
-    nisa.tensor_copy_predicated(offsets, -1, has_later)
-
-
-def _fetched(
-    memory: nl.NkiTensor, pattern: list[list[int]], offsets: nl.NkiTensor, like: nl.NkiTensor
-) -> nl.NkiTensor:
-    held = nl.ndarray(like.shape, like.dtype)
-    nisa.memset(held, 0)
-    nisa.dma_copy(held, memory.ap(pattern, vector_offset=offsets), oob_mode=nisa.oob_mode.skip)
-    return held
-
-
-def _totals(same: nl.NkiTensor, values: nl.NkiTensor) -> nl.NkiTensor:
-    totals = nl.ndarray(values.shape, nl.float32)
-    matmul(totals, [same], [values], False)
-    return totals
-
-
-def _set_apart(values: nl.NkiTensor) -> nl.NkiTensor:
-    """A product would spread an infinity to other rows, so those are counted apart.
-
-    Each element becomes its finite part, and a flag for each infinity. NaN counts as both.
-    """
-    parts = nl.ndarray((values.shape[0], 3 * values.shape[1]), nl.float32)
-    finite, high, low = parts[:, 0::3], parts[:, 1::3], parts[:, 2::3]
-    nisa.tensor_scalar(high, values, nl.less, float("inf"), op1=nl.equal, operand1=0.0)
-    nisa.tensor_scalar(low, values, nl.greater, float("-inf"), op1=nl.equal, operand1=0.0)
-    is_special = nl.ndarray(values.shape, nl.uint8)
-    nisa.tensor_tensor(is_special, high, low, nl.logical_or)
-    nisa.tensor_copy(finite, values)
-    nisa.tensor_copy_predicated(finite, 0.0, is_special)
-    return parts
-
-
-def _rejoined(parts: nl.NkiTensor) -> nl.NkiTensor:
-    """Any count but 0 overflows."""
-    high, low = parts[:, 1::3], parts[:, 2::3]
-    sums = nl.ndarray(high.shape, nl.float32)
-    nisa.tensor_scalar(high, high, nl.multiply, 1e30, op1=nl.multiply, operand1=1e30)
-    nisa.tensor_scalar(low, low, nl.multiply, 1e30, op1=nl.multiply, operand1=1e30)
-    nisa.tensor_tensor(sums, parts[:, 0::3], high, nl.add)
-    nisa.tensor_tensor(sums, sums, low, nl.subtract)
-    return sums
-
-
-def _running(same: nl.NkiTensor, values: nl.NkiTensor, digits: int, op: str) -> nl.NkiTensor:
-    """Each row combined with the earlier ones of its kind, at twice the distance in each step.
-
-    Rows change partitions by a product of their bytes, which is exact whatever they hold.
-    """
-    rows, width = values.shape
-    ranks = nl.ndarray((rows, 1), nl.float32)
-    nisa.tensor_reduce(ranks, nl.add, triangle(same, -1), axis=1)
-    distances = nl.ndarray(same.shape, nl.float32)
-    nisa.scalar_tensor_tensor(
-        distances, as_rows(ranks, rows), nl.subtract, ranks, nl.multiply, same
-    )
-    result = nl.ndarray(values.shape, values.dtype)
-    nisa.tensor_copy(result, values)
-    distance = 1
-    while distance < rows:
-        sends = nl.ndarray(same.shape, nl.bfloat16)
-        nisa.tensor_scalar(sends, distances, nl.equal, float(distance))
-        receives = nl.ndarray((rows, 1), nl.uint8)
-        nisa.tensor_scalar(receives, ranks, nl.greater_equal, float(distance))
-        pieces = nl.ndarray(result.view(nl.uint8).shape, nl.bfloat16)
-        nisa.tensor_copy(pieces, result.view(nl.uint8))
-        earlier = nl.ndarray(values.shape, values.dtype)
-        matmul(earlier.view(nl.uint8), [sends], [pieces], False)
-        _combine_into(earlier, result, digits, op)
-        nisa.tensor_copy_predicated(result, earlier, receives.broadcast(1, width))
-        distance *= 2
-    return result
-
-
-def _combine_into(old: nl.NkiTensor, new: nl.NkiTensor, digits: int, op: str) -> None:
-    if op == "maximum" or op == "minimum":
-        rows, words = old.shape[0], max(1, digits // 2)
-        width, beats = old.shape[1] // words, nl.greater if op == "maximum" else nl.less
-        wins = nl.ndarray((rows, width), nl.uint8)
-        if digits > 0:
-            nisa.tensor_scalar(wins, excess(new, old, digits), beats, 0.0)
-        else:
-            is_nan = nl.ndarray((rows, width), nl.uint8)
-            nisa.tensor_tensor(is_nan, new, new, nl.not_equal)
-            nisa.tensor_tensor(wins, new, old, beats)
-            nisa.tensor_tensor(wins, wins, is_nan, nl.logical_or)
-        nisa.tensor_copy_predicated(old, new, wins.ap([[width, rows], [1, width], [0, words]]))
-    elif op == "mul":
-        nisa.tensor_tensor(old, old, new, nl.multiply)
-    else:
-        operators = {"and": nl.bitwise_and, "or": nl.bitwise_or, "xor": nl.bitwise_xor}
-        nisa.tensor_tensor(old, old, new, operators[op])
+def _own_blocks(memory: nl.NkiTensor, width: int) -> list[nl.NkiTensor]:
+    """This core's share of flat memory, as windows of up to 128 rows."""
+    core, cores, size = nl.program_id(0), nl.num_programs(0), memory.shape[0]
+    blocks, whole = [], size - size % width
+    for start in range(core * 128 * width, whole, cores * 128 * width):
+        count = min(128, (whole - start) // width)
+        blocks.append(memory.ap([[width, count], [1, width]], offset=start))
+    if whole < size and core == 0:
+        blocks.append(memory.ap([[size - whole, 1], [1, size - whole]], offset=whole))
+    return blocks

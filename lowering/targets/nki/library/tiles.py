@@ -4,6 +4,19 @@ import nki.isa as nisa
 import nki.language as nl
 
 
+def spare_engine() -> nisa.engine:
+    """Where copies and scalings go: off the vector engine, which has the most to do."""
+    if nisa.get_nc_version() == nisa.nc_version.gen2:
+        return nisa.engine.vector
+    return nisa.engine.scalar
+
+
+def filled(shape: tuple[int, ...], value: float) -> nl.NkiTensor:
+    tile = nl.ndarray(shape, nl.float32)
+    nisa.memset(tile, value, engine=nisa.engine.gpsimd)
+    return tile
+
+
 def load_transposed(tile: nl.NkiTensor, source: nl.NkiTensor) -> None:
     """Fill a `[p, n]` tile from a `[n, p]` window on HBM."""
     if nisa.get_nc_version() != nisa.nc_version.gen2:
@@ -32,21 +45,33 @@ def transposed(block: nl.NkiTensor) -> nl.NkiTensor:
 def as_rows(column: nl.NkiTensor, count: int) -> nl.NkiTensor:
     """A column of finite float32, as each of `count` rows in PSUM."""
     repeated = nl.ndarray((column.shape[0], count), nl.float32)
-    nisa.tensor_copy(repeated, column.broadcast(1, count))
+    nisa.tensor_copy(repeated, column.broadcast(1, count), engine=spare_engine())
     result = nl.ndarray((count, column.shape[0]), nl.float32, nl.psum)
     nisa.nc_transpose(result, repeated)
     return result
 
 
-def equals(columns: list[nl.NkiTensor]) -> nl.NkiTensor:
-    """1 at `[i, j]` where rows `i` and `j` agree in all of some float32 columns, or else 0."""
-    rows = columns[0].shape[0]
-    result = nl.ndarray((rows, rows), nl.float32)
-    nisa.tensor_scalar(result, as_rows(columns[0], rows), nl.equal, columns[0])
-    for n in range(1, len(columns)):
-        others = as_rows(columns[n], rows)
-        nisa.scalar_tensor_tensor(result, others, nl.equal, columns[n], nl.multiply, result)
-    return result
+def equals(keys: list[nl.NkiTensor], dtype: str) -> list[nl.NkiTensor]:
+    """Which elements agree in all of some float32 tiles, as a matrix of 0 and 1 for each column.
+
+    That of column `c` compares element `[i, c]` with `[j, d]` at `[i, d * rows + j]`.
+    """
+    rows, columns = keys[0].shape
+    matrices = []
+    for n in range(len(keys)):
+        others = nl.ndarray((rows, columns * rows), nl.float32)
+        for c in range(columns):
+            turned = as_rows(keys[n][:, nl.ds(c, 1)], rows)
+            nisa.tensor_copy(others[:, nl.ds(c * rows, rows)], turned, engine=spare_engine())
+        for c in range(columns):
+            own = keys[n][:, nl.ds(c, 1)]
+            if n == 0:
+                matrices.append(nl.ndarray(others.shape, dtype))
+                nisa.tensor_scalar(matrices[c], others, nl.equal, own)
+            else:
+                same = matrices[c]
+                nisa.scalar_tensor_tensor(same, others, nl.equal, own, nl.multiply, same)
+    return matrices
 
 
 def triangle(square: nl.NkiTensor, side: int) -> nl.NkiTensor:

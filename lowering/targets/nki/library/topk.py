@@ -20,6 +20,8 @@ k elements lie in the k groups with the best maxima, and only those are searched
 import nki.isa as nisa
 import nki.language as nl
 
+from lowering.targets.nki.library.tiles import filled, spare_engine
+
 _SEARCH_WIDTH = 16384  # the longest row that the 8-wide instructions take
 _BLOCK = 2048  # a row is prepared in blocks, so that the scalar and vector engines overlap
 _RANK_BLOCK = 256
@@ -90,7 +92,7 @@ def fill_with_worst(values: nl.NkiTensor, largest: bool) -> None:
     elif values.dtype == nl.int32:
         nisa.memset(values, -2147483648 if largest else 2147483647)
     else:  # converting saturates
-        nisa.tensor_copy(values, _filled(values.shape, float("-inf" if largest else "inf")))
+        nisa.tensor_copy(values, filled(values.shape, float("-inf" if largest else "inf")))
 
 
 def merge_topk(
@@ -128,13 +130,6 @@ def merge_topk(
     step = nl.ndarray((rows, 1), nl.int32)
     nisa.memset(step, width, engine=gpsimd)
     nisa.tensor_tensor(seen, seen, step, nl.add, gpsimd)
-
-
-def spare_engine() -> nisa.engine:
-    """Where copies and scalings go: off the vector engine, which has the most to do."""
-    if nisa.get_nc_version() == nisa.nc_version.gen2:
-        return nisa.engine.vector
-    return nisa.engine.scalar
 
 
 def _ranked_words(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
@@ -185,7 +180,7 @@ def best_of_groups(data: nl.NkiTensor, size: int, largest: bool) -> nl.NkiTensor
     # Marks are nonzero for the kind that wins a group: NaN, or for the smallest, the numbers.
     marked = nl.ndarray((rows, groups), nl.bfloat16)
     sign = 1.0 if largest else -1.0
-    bias = _filled((rows, 1), -sign * _FIRST_NAN)
+    bias = filled((rows, 1), -sign * _FIRST_NAN)
     for start in range(0, groups * size, _BLOCK):
         count = min(_BLOCK, groups * size - start)
         block, shape = data[:, start : start + count], (rows, count // size, size)
@@ -206,7 +201,7 @@ def _members(groups: nl.NkiTensor, size: int, width: int) -> nl.NkiTensor:
     """The columns of some groups and of the row's ungrouped end, ascending so that ties hold."""
     rows, k = groups.shape
     ranks, rest = (k + 7) // 8 * 8, width % size
-    negated = _filled((rows, ranks), float("-inf"))
+    negated = filled((rows, ranks), float("-inf"))
     nisa.activation(negated[:, 0:k], nl.copy, groups, scale=-1.0)
     in_order = nl.ndarray((rows, ranks), nl.float32)
     for rank in range(0, ranks, 8):
@@ -239,7 +234,7 @@ def _scanned_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     if largest and k > 8:
         # A -inf that makes the cut is in the first k columns: lift those above the marker.
         # As unsigned integers, no other key lies beyond -_LARGEST.
-        head, limit = keys.view(nl.uint32)[:, 0:k], _filled((rows, 1), -_LARGEST).view(nl.uint32)
+        head, limit = keys.view(nl.uint32)[:, 0:k], filled((rows, 1), -_LARGEST).view(nl.uint32)
         nisa.tensor_tensor(head, head, limit.broadcast(1, k), nl.minimum, nisa.engine.gpsimd)
 
     columns = nl.ndarray((rows, ranks), nl.uint32)
@@ -271,7 +266,7 @@ def _write_keys(
     rows, width = data.shape
     scale = _BELOW_ONE if largest else -_BELOW_ONE
     engine = spare_engine()
-    bias = _filled((rows, 1), _FIRST_NAN)
+    bias = filled((rows, 1), _FIRST_NAN)
     balance = nl.ndarray((rows, 1), nl.float32)
     for start in range(0, width, _BLOCK):
         stop = min(start + _BLOCK, width)
@@ -340,9 +335,3 @@ def _picked(data: nl.NkiTensor, columns: nl.NkiTensor) -> nl.NkiTensor:
     picked = nl.ndarray(columns.shape, data.dtype)
     nisa.nc_n_gather(picked, data, columns)
     return picked
-
-
-def _filled(shape: tuple[int, ...], value: float) -> nl.NkiTensor:
-    tile = nl.ndarray(shape, nl.float32)
-    nisa.memset(tile, value, engine=nisa.engine.gpsimd)
-    return tile
