@@ -30,6 +30,7 @@ class Target(ABC):
     static_shapes = False  # whether each new size needs kernels of its own
     sorts_masked_rows_quickly = False  # whether values that tie for last cost its sort little
     compensates_scans = False  # whether a running sum of float32 carries its rounding error along
+    elements_per_packed_mark = 0  # below which a mask of bytes costs less than one of bits
     grouped_products = False  # whether it is quick at a product whose rows each pick a matrix
 
     @abstractmethod

@@ -55,7 +55,7 @@ SCATTERS = {
     ),
     "marks": lambda: (
         lambda x, i, j: (x + 1).index_put((i, j), torch.tensor(0.5)),
-        *(whole(70, 300), torch.randint(70, (1280,)), torch.randint(20, (1280,))),
+        *(whole(70, 4700), torch.randint(70, (1280,)), torch.randint(20, (1280,))),
     ),
     "last wins": lambda: (
         lambda x, i, y: x.index_put((i,), y),
@@ -90,7 +90,7 @@ def test_scatter(name, condition):
 )
 def test_the_second_core_combines_into_a_spare_copy(name, cores, monkeypatch):
     monkeypatch.setattr(planning, "_with_spares", partial(with_spares_only, planning._with_spares))
-    with conditions(cores=cores, width=4):
+    with conditions(cores=cores, width=None if name == "marks" else 4):
         report = check(*SCATTERS[name](), exact=True)
     assert any("merge_spare(" in kernel.source for kernel in report.kernels)
 

@@ -17,17 +17,17 @@ from tests.nki.test_topk import IMPORTS, awkward_rows, either_end, stable_order
 KERNELS = """
 
 @nki.jit
-def best(x, rows, n, k, words, largest, parts, width, group):
+def best(x, rows, n, k, words, largest, parts, width, group, is_network):
     values = nl.ndarray((rows * k * words,), x.dtype, nl.shared_hbm)
     positions = nl.ndarray((rows * k,), nl.int32, nl.shared_hbm)
-    for first in range(0, rows, 128 // parts):
+    for first in range(0, rows, max(1, 128 // parts)):
         results, places = (values, k, k, words), (positions, k, k, 1)
         data = (x, n, n, words)
-        start = new_counter(first)
-        if group > 0:
+        if is_network:
+            start = new_counter(first)
             best_of_rows(results, places, data, start, rows, largest, parts, width, group)
         else:
-            best_of_parts(results, places, data, start, rows, largest, parts, width)
+            best_of_parts(results, places, data, first, rows, largest, parts, width, group)
     return values, positions
 
 @nki.jit
@@ -47,11 +47,12 @@ SOURCE = (
 )
 
 
-def assert_sorts(runtime, x, k, largest, parts, width, group=1):
+def assert_sorts(runtime, x, k, largest, parts, width, group=1, is_network=True):
     rows, n = x.shape
     flat = x.view(np.int32).ravel() if x.dtype == np.int64 else x.ravel()
-    sizes = (rows, n, k, flat.size // x.size, largest, parts, width, group)
-    values, positions = runtime.run(runtime.load(SOURCE).best, flat, *sizes)
+    sizes = (rows, n, k, flat.size // x.size, largest, parts, width, group, is_network)
+    kernel = runtime.load(SOURCE).best
+    values, positions = runtime.run(kernel[2] if parts > 128 else kernel, flat, *sizes)
     keys = torch.from_numpy(x.astype(np.int64 if x.dtype.kind in "iu" else np.float64))
     order = keys.argsort(dim=1, descending=largest, stable=True)[:, :k].numpy()
     np.testing.assert_array_equal(positions.reshape(rows, k), order)
@@ -74,13 +75,31 @@ def test_it_is_in_nkis_subset():
         pytest.param(35, 70, 5, 4, 8, 1, id="several chunks and tiles"),
         pytest.param(9, 50, 41, 2, 8, 1, id="longer than a chunk"),
         pytest.param(9, 203, 8, 2, 8, 4, id="groups, the last one short"),
-        pytest.param(9, 45, 11, 4, 13, 0, id="a search in each part"),
+        pytest.param(1, 1000, 20, 256, 2, 1, id="a row on both cores"),
+        pytest.param(1, 4099, 9, 256, 4, 4, id="groups on both cores", marks=pytest.mark.slow),
+        pytest.param(1, 900, 900, 256, 2, 1, id="runs on both cores", marks=pytest.mark.slow),
     ],
 )
 def test_equals_a_stable_sort(nki_runtime, rows, n, k, parts, width, group, largest):
     x = awkward_rows(rows, n)
-    x[0, -1], x[1] = np.inf if largest else -np.inf, -np.inf if largest else np.nan
+    x[0, -1], x[1:2] = np.inf if largest else -np.inf, -np.inf if largest else np.nan
     assert_sorts(nki_runtime, x, k, largest, parts, width, group)
+
+
+@either_end
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "parts", "group", "dtype", "chip"),
+    [
+        pytest.param(70, 46, 11, 2, 1, np.float32, "trn2", id="two parts"),
+        pytest.param(9, 150, 41, 16, 1, np.float32, "trn1", id="parts shorter than k"),
+        pytest.param(3, 1100, 5, 128, 1, ml_dtypes.bfloat16, "trn2", id="across quadrants"),
+        pytest.param(17, 803, 20, 8, 4, np.float32, "trn3", id="groups"),
+    ],
+)
+def test_tournament(nki_runtime, rows, n, k, parts, group, dtype, largest):
+    x = awkward_rows(rows, n, dtype)
+    x[0, -1], x[1] = np.inf if largest else -np.inf, -np.inf if largest else np.nan
+    assert_sorts(nki_runtime, x, k, largest, parts, -(-n // parts), group, is_network=False)
 
 
 @either_end

@@ -199,7 +199,7 @@ def test_estimated_cost_of_exactness(width, k):
 
 
 def test_pasted_source_holds_only_what_is_used():
-    assert "def _write_keys" in definitions(library.__name__, "merge_topk")
+    assert "def ordered_keys" in definitions(library.__name__, "merge_topk")
     assert "def topk(" not in definitions(library.__name__, "merge_topk")
 
 

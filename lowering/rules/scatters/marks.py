@@ -9,7 +9,7 @@ from lowering.rules.builder import Builder, replaced
 from lowering.rules.indexing import take
 from lowering.rules.operand import Operand
 from lowering.rules.scatters.places import Places, filled, write
-from lowering.sizes import Size, ceil_div
+from lowering.sizes import Size, ceil_div, product
 
 WORD = 32  # rows of a mask that share an integer
 FEWEST_PACKED = 8  # rows, below which a word for each column saves nothing over a byte for each
@@ -20,7 +20,9 @@ def marks(b: Builder, x: Operand, places: Places) -> Operand:
     """Whether each element of `x` is written. It broadcasts to `x`, and is read from few bytes."""
     shape, places = places.shared(x)
     rows = max(range(x.ndim - 1), key=lambda dim: b.sizes.hint(shape[dim]), default=None)
-    if rows is None or shape[-1] == 1 or b.sizes.hint(shape[rows]) < FEWEST_PACKED:
+    marked, elements = b.sizes.hint(places.count), b.sizes.hint(product(shape))
+    is_dense = marked * b.target.elements_per_packed_mark > elements
+    if rows is None or shape[-1] == 1 or b.sizes.hint(shape[rows]) < FEWEST_PACKED or is_dense:
         return write(b, filled(b, False, torch.bool, shape), places, b.scalar(True, torch.bool))
     return _packed_marks(b, shape, places, rows)
 

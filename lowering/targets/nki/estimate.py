@@ -199,6 +199,7 @@ class Estimate:
             self._bytes[self._phase] += 4 * PARTITIONS * batch * (batch + 1)
         elif collides:
             cycles, instructions = cycles + 45 * PARTITIONS + 35 * n, instructions + 90
+        cycles += instructions * costs.INSTRUCTION_CYCLES // 2  # the vector engine has half of them
         self._work(Engine.vector, columns * cycles, columns * instructions)
         self._bytes[self._phase] += 40 * n * batch + 16 * PARTITIONS
 
@@ -237,18 +238,18 @@ class Estimate:
         n = layout.width(topk.over)
         searches = layout.width(topk.axes) // k
         is_alone = self._times <= CORES and searches == 1
-        rounds, cycles = math.ceil(k / 8), search_cycles(n, k, is_alone)
+        rounds, cycles = math.ceil(k / 8), _search_cycles(n, k, is_alone)
         is_merged = bool(layout.looped(topk.over))
         scans = (3 if cycles < _scan_cycles(n, k, is_alone) else 1) + is_merged
         repeats = searches * (3 if topk.dtype == torch.int32 else 1)
-        instructions = scans * (12 + 4 * rounds) + 5 * math.ceil(n / 2048)
+        instructions = scans * (14 + 2 * rounds) + 5 * math.ceil(n / 2048)
         self._work(Engine.vector, repeats * (cycles + is_merged * _scan_cycles(2 * k, k, is_alone)))
         self._work(Engine.scalar, repeats * 3 * n, repeats * instructions)
         self._bytes[None] += 8 * k * searches
         # Keys and columns, in the larger of the two searches; a merge also has its pool.
         keys = max(n, 2 * k * is_merged) * (12 if topk.dtype == torch.int32 else 4)
         columns = k * (16 if topk.dtype == torch.int32 else 4) + 16 * k * is_merged
-        blocks = 5 * min(n, 2048) + 9 * min(k, 256)
+        blocks = 9 * min(n, 2048)
         reordered = n * searches * topk.dtype.itemsize if len(topk.value.axes) > 2 else 0
         self._bytes[self._phase] += keys + columns + blocks + reordered
 
@@ -267,16 +268,18 @@ class Estimate:
         self._issued += self._times * instructions
 
 
-def search_cycles(n: int, k: int, is_alone: bool) -> float:
+def _search_cycles(n: int, k: int, is_alone: bool) -> float:
     """Of the vector engine in library/topk.py, which searches the groups of a long row first."""
     scans = (_scan_cycles(width, k, is_alone) for width in (math.sqrt(n * k), math.sqrt(n * k), k))
     return min(_scan_cycles(n, k, is_alone), 2.5 * n + sum(scans))
 
 
 def _scan_cycles(n: float, k: int, is_alone: bool) -> float:
-    """Each instruction of a round waits for the last, unless other tiles fill the gaps."""
-    one_round = 2 * max(n, costs.MIN_CYCLES) + costs.MIN_CYCLES + 3 * costs.INSTRUCTION_CYCLES
-    return n + math.ceil(k / 8) * (one_round + is_alone * 5 * costs.RESULT_LATENCY_CYCLES)
+    """Each instruction waits for the last, unless other tiles fill the gaps."""
+    overhead = costs.INSTRUCTION_CYCLES + is_alone * costs.RESULT_LATENCY_CYCLES
+    passes = 2 * math.ceil(k / 8) + (2 if k > 8 else 1)
+    preparing = is_alone * (2.5 * min(n, 2048) + 5 * overhead)  # on the scalar engine
+    return passes * (max(n, costs.MIN_CYCLES) + overhead) + overhead + preparing
 
 
 def _computed_in(phase: Phase) -> list[Value]:

@@ -57,10 +57,14 @@ def check_value(value: Value) -> None:
         )
 
 
-def select_instructions(kernel: Kernel, spans: Spans) -> SelectedKernel:
-    """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
+def check_extents(kernel: Kernel) -> None:
     if any(extent(buffer) * words(buffer.dtype) >= 2**31 for buffer in kernel.buffer_names):
         raise Refusal("NKI counts in 32 bits, so a tensor has fewer than 2**31 elements")
+
+
+def select_instructions(kernel: Kernel, spans: Spans) -> SelectedKernel:
+    """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
+    check_extents(kernel)
     check_update(kernel)
     selector = _Selector(with_scattered_rows(without_limits(kernel)), spans)
     stores = tuple(map(selector.store, selector.kernel.stores))

@@ -32,7 +32,6 @@ LIMITS = FusionLimits(
 )
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LARGE_K = 64  # beyond it, a routine may be worth sending the scores through memory
-_SMALL_K = 8  # which takes one search
 _WIDTHS_TRIED = 4
 _SKIPPING_ALLOWANCE = 8  # times as much code, since only unrolled loops skip masked tiles
 
@@ -79,10 +78,10 @@ def _seconds(launches: list[_Launch]) -> float:
 
 def _stage_for_a_routine(kernel: Kernel) -> int | None:
     """The first that needs one, or else the first topk that may gain by one."""
-    least = _SMALL_K if volume(kernel.rows) <= PARTITIONS else LARGE_K
-    stages = kernel.stages
+    stages, has_few_rows = kernel.stages, volume(kernel.rows) <= PARTITIONS
     chosen: list[Cutoff | TopK] = [stage for stage in stages if isinstance(stage, Cutoff)]
-    chosen += [s for s in stages if isinstance(s, TopK) and (s.k > least or _is_beyond_search(s))]
+    for topk in (each for each in stages if isinstance(each, TopK) and each.k > 1):
+        chosen += [topk] * (has_few_rows or _is_beyond_search(topk))
     return stages.index(chosen[0]) if chosen else None
 
 

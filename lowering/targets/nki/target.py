@@ -27,6 +27,7 @@ class NkiTarget(Target):
     limits = LIMITS
     static_shapes = True
     compensates_scans = True
+    elements_per_packed_mark = 256  # setting a bit takes a fetch as well as a write
     grouped_products = True
 
     def __init__(self, tf32: bool = False) -> None:

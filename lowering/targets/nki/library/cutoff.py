@@ -8,9 +8,9 @@ import nki.isa as nisa
 import nki.language as nl
 
 from lowering.targets.nki.library.keys import (
-    _PAST_ALL_WORDS,
-    _WORD_BASE,
-    _WORD_BITS,
+    PAST_ALL_WORDS,
+    WORD_BASE,
+    WORD_BITS,
     from_words,
     key_bits,
 )
@@ -42,20 +42,20 @@ def cutoff_of_rows(
     width: int,
 ) -> None:
     """Fill one tile's rows of `values` and `positions`. If `weights` is empty, each is 1."""
-    spread, n = spread_rows(first_row, rows, parts), data[2]
+    spread, n = spread_rows(first_row, rows, parts, 0), data[2]
     chunks, loads = [], []
     for start in range(0, n, parts * width):
         chunks.append(element_words(data, spread, start, width, largest))
         for each in weights:
             loads.append(loaded_chunk(each, spread, start, width))
     budget, same_row = _of_each_row(budgets, spread), _same_row(parts)
-    is_found = _exceeds(chunks, loads, 0, filled((128, 1), _PAST_ALL_WORDS), budget, same_row)
+    is_found = _exceeds(chunks, loads, 0, filled((128, 1), PAST_ALL_WORDS), budget, same_row)
     value, found = nl.ndarray((128, data[3]), data[0].dtype), []
     bits = key_bits(value, 1, n)
     for i in range(len(chunks[0])):
         word = nl.ndarray((128, 1), nl.int32)
-        nisa.memset(word, _WORD_BASE)
-        for bit in range((bits - 1) % _WORD_BITS if i == 0 else _WORD_BITS - 1, -1, -1):
+        nisa.memset(word, WORD_BASE)
+        for bit in range((bits - 1) % WORD_BITS if i == 0 else WORD_BITS - 1, -1, -1):
             trial = nl.ndarray((128, 1), nl.int32)
             nisa.tensor_scalar(trial, word, nl.bitwise_or, 2**bit)
             is_before = _exceeds(chunks, loads, i, trial.view(nl.float32), budget, same_row)
@@ -114,7 +114,7 @@ def _settle(following: nl.NkiTensor, word: nl.NkiTensor, found: nl.NkiTensor) ->
     nisa.tensor_scalar(differs, word, nl.less, found)
     nisa.tensor_copy_predicated(following, 0.0, differs)
     nisa.tensor_scalar(differs, word, nl.greater, found)
-    nisa.tensor_copy_predicated(following, _PAST_ALL_WORDS, differs)
+    nisa.tensor_copy_predicated(following, PAST_ALL_WORDS, differs)
 
 
 def _of_each_row(tensor: Rows, spread: Spread) -> nl.NkiTensor:

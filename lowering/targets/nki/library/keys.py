@@ -8,11 +8,11 @@ compare as their bits do, and are never NaN, infinite or subnormal. No two eleme
 import nki.isa as nisa
 import nki.language as nl
 
-from lowering.targets.nki.library.topk import _NAN_16, _NAN_32
+from lowering.targets.nki.library.scanning import NAN_16, NAN_32
 
-_WORD_BITS = 29
-_WORD_BASE = 0x40000000  # 2.0
-_PAST_ALL_WORDS = 7.3786976e19
+WORD_BITS = 29
+WORD_BASE = 0x40000000  # 2.0
+PAST_ALL_WORDS = 7.3786976e19
 
 
 def bits_for(count: int) -> int:
@@ -46,7 +46,7 @@ def to_words(
         nisa.tensor_scalar(field, limbs[i], nl.multiply, sign, op1=nl.add, operand1=bias)
         fields.append(field)
     words = _packed(fields, _field_ends(data, len(limbs), n))
-    nisa.tensor_copy_predicated(words[0], _PAST_ALL_WORDS, is_padding)
+    nisa.tensor_copy_predicated(words[0], PAST_ALL_WORDS, is_padding)
     return words
 
 
@@ -94,7 +94,7 @@ def _ordered_integers(data: nl.NkiTensor) -> nl.NkiTensor:
     nisa.tensor_scalar(test, keys, nl.greater, 0.0)
     nisa.tensor_copy_predicated(keys, bits, test)
     nisa.tensor_tensor(test, data, data, nl.not_equal)
-    nisa.tensor_copy_predicated(keys, _NAN_32 if bits.dtype == nl.int32 else _NAN_16, test)
+    nisa.tensor_copy_predicated(keys, NAN_32 if bits.dtype == nl.int32 else NAN_16, test)
     _mirror_negatives(keys)
     return keys
 
@@ -137,11 +137,11 @@ def _field_ends(data: nl.NkiTensor, limbs: int, n: int) -> list[int]:
 def _packed(fields: list[nl.NkiTensor], ends: list[int]) -> list[nl.NkiTensor]:
     """The words, the most significant first."""
     words = []
-    for low in range((ends[len(fields)] - 1) // _WORD_BITS * _WORD_BITS, -1, -_WORD_BITS):
+    for low in range((ends[len(fields)] - 1) // WORD_BITS * WORD_BITS, -1, -WORD_BITS):
         word = nl.ndarray(fields[0].shape, nl.float32)
-        nisa.memset(word.view(nl.int32), _WORD_BASE, engine=nisa.engine.gpsimd)
+        nisa.memset(word.view(nl.int32), WORD_BASE, engine=nisa.engine.gpsimd)
         for i in range(len(fields)):
-            start, stop = max(low, ends[i]), min(low + _WORD_BITS, ends[i + 1])
+            start, stop = max(low, ends[i]), min(low + WORD_BITS, ends[i + 1])
             if start < stop:
                 _copy_bits(
                     word.view(nl.int32), start - low, fields[i], start - ends[i], stop - start
@@ -154,8 +154,8 @@ def _field(words: list[nl.NkiTensor], first: int, end: int) -> nl.NkiTensor:
     field = nl.ndarray(words[0].shape, nl.int32)
     nisa.memset(field, 0, engine=nisa.engine.gpsimd)
     for i in range(len(words)):
-        low = (len(words) - 1 - i) * _WORD_BITS
-        start, stop = max(low, first), min(low + _WORD_BITS, end)
+        low = (len(words) - 1 - i) * WORD_BITS
+        start, stop = max(low, first), min(low + WORD_BITS, end)
         if start < stop:
             _copy_bits(field, start - first, words[i].view(nl.int32), start - low, stop - start)
     return field

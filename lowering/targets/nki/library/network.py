@@ -1,8 +1,9 @@
 """A bitonic network on rows that are spread over the partitions. It sorts in ascending order.
 
 An element is a list of words, as `keys.py` makes them, and each word has a `[128, width]` tile.
-A row fills some neighbouring partitions, its parts. So the low bits of a position name a column,
-and the others a part. `uppers` has a column for each of the latter, which is 1 where it is set.
+A row fills some neighbouring partitions, its parts, or all those of both cores. So the low bits of
+a position name a column, and the others a part. `uppers` has a column for each of the latter, which
+is 1 where it is set.
 
 A block that has to descend is negated, sorted like the others, and negated again.
 """
@@ -11,9 +12,8 @@ import nki.isa as nisa
 import nki.language as nl
 
 from lowering.targets.nki.library.keys import bits_for
-from lowering.targets.nki.library.tiles import spare_engine
+from lowering.targets.nki.library.tiles import QUADRANT, spare_engine
 
-_QUADRANT = 32  # a shuffle stays within so many partitions
 _BELOW_ANY_GAP = 1e-9  # two words that differ do so by 2**-22 or more
 
 
@@ -94,19 +94,26 @@ def _half(word: nl.NkiTensor, distance: int, which: int) -> nl.NkiTensor:
 
 
 def _from_partner(word: nl.NkiTensor, distance: int) -> nl.NkiTensor:
-    """The rows of the partitions whose numbers differ from each one's own by this bit."""
+    """The rows of the parts whose numbers differ from each one's own by this bit."""
     moved = nl.ndarray(word.shape, nl.float32)
-    if distance < _QUADRANT:
-        sources = []
-        for i in range(_QUADRANT):
-            sources.append(i - distance if i // distance % 2 == 1 else i + distance)
+    if distance == 128:
+        other = 1 - nl.program_id(0)
+        nisa.sendrecv(word, moved, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+        return moved
+    sources = []
+    for i in range(QUADRANT):
+        sources.append(_partner(i, distance) % QUADRANT)
+    if distance < QUADRANT:
         nisa.nc_stream_shuffle(moved, word, sources)
     else:
-        for start in range(0, 128, 2 * distance):
-            low, high = nl.ds(start, distance), nl.ds(start + distance, distance)
-            nisa.dma_copy(moved[low, :], word[high, :])
-            nisa.dma_copy(moved[high, :], word[low, :])
+        for start in range(0, 128, QUADRANT):
+            theirs = word[nl.ds(_partner(start, distance), QUADRANT), :]
+            nisa.nc_stream_shuffle(moved[nl.ds(start, QUADRANT), :], theirs, sources)
     return moved
+
+
+def _partner(number: int, distance: int) -> int:
+    return number - distance if number // distance % 2 == 1 else number + distance
 
 
 def _negate(words: list[nl.NkiTensor], bit: int, value: int, uppers: list[nl.NkiTensor]) -> None:

@@ -8,33 +8,43 @@ import nki.isa as nisa
 import nki.language as nl
 
 from lowering.targets.nki.library.keys import bits_for
-from lowering.targets.nki.library.tiles import add_multiple
+from lowering.targets.nki.library.tiles import add_multiple, advance
 
 # A flat tensor in HBM, the stride and the length of its rows, and the words in an element.
 Rows = tuple[nl.NkiTensor, int, int, int]
-# Columns: each partition's row and part, the part again but too large if there is no such row, and
-# each bit of the part.
-Spread = tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor, list[nl.NkiTensor]]
+# Columns with each partition's row, its part, and the part again but too large if there is no such
+# row. Last, the parts in a row.
+Spread = tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor, int]
 
 
-def spread_rows(first_row: nl.NkiTensor, rows: int, parts: int) -> Spread:
-    """`first_row` is an int32 column, and `parts` a power of two."""
+def spread_rows(first_row: nl.NkiTensor, rows: int, parts: int, turn: int) -> Spread:
+    """`first_row` is an int32 column. The bits of `turn` are flipped in each part.
+
+    `parts` is a power of two. Beyond 128, the second core has the later ones.
+    """
     partition, row = nl.ndarray((128, 1), nl.int32), nl.ndarray((128, 1), nl.int32)
     part, claim = nl.ndarray((128, 1), nl.int32), nl.ndarray((128, 1), nl.float32)
-    nisa.iota(partition, [[0, 1]], channel_multiplier=1)
-    nisa.tensor_scalar(part, partition, nl.bitwise_and, parts - 1)
+    nisa.iota(partition, [[0, 1]], 128 * nl.program_id(0) if parts > 128 else 0, 1)
+    nisa.tensor_scalar(
+        part, partition, nl.bitwise_and, parts - 1, op1=nl.bitwise_xor, operand1=turn
+    )
     nisa.tensor_scalar(row, partition, nl.right_shift, bits_for(parts))
-    nisa.tensor_tensor(row, row, first_row, nl.add, nisa.engine.gpsimd)
+    nisa.tensor_tensor(row, row, first_row, nl.add, nisa.engine.vector)
     nisa.tensor_scalar(claim, row, nl.greater_equal, float(rows), op1=nl.multiply, operand1=256.0)
-    nisa.tensor_tensor(claim, claim, part, nl.add)
     nisa.tensor_scalar(row, row, nl.minimum, float(rows - 1))
-    uppers = []
-    for bit in range(bits_for(parts)):
+    nisa.tensor_tensor(claim, claim, part, nl.add)
+    return row, part, claim, parts
+
+
+def part_bits(spread: Spread) -> list[nl.NkiTensor]:
+    """A float32 column for each bit of the part."""
+    bits = []
+    for bit in range(bits_for(spread[3])):
         is_set = nl.ndarray((128, 1), nl.int32)
-        nisa.tensor_scalar(is_set, part, nl.right_shift, bit, op1=nl.bitwise_and, operand1=1)
-        uppers.append(nl.ndarray((128, 1), nl.float32))
-        nisa.tensor_copy(uppers[bit], is_set)
-    return row, part, claim, uppers
+        nisa.tensor_scalar(is_set, spread[1], nl.right_shift, bit, op1=nl.bitwise_and, operand1=1)
+        bits.append(nl.ndarray((128, 1), nl.float32))
+        nisa.tensor_copy(bits[bit], is_set)
+    return bits
 
 
 def load_chunk(tile: nl.NkiTensor, source: Rows, spread: Spread, start: int) -> None:
@@ -72,19 +82,23 @@ def numbered(spread: Spread, start: int, width: int, n: int) -> tuple[nl.NkiTens
 def row_offsets(tensor: Rows, spread: Spread, columns: nl.NkiTensor) -> nl.NkiTensor:
     """Where some columns of each partition's row lie, in words."""
     offsets = nl.ndarray(columns.shape, nl.int32)
-    nisa.memset(offsets, 0, engine=nisa.engine.gpsimd)
-    add_multiple(offsets, columns, tensor[3])
-    add_multiple(offsets, spread[0].broadcast(1, columns.shape[1]), tensor[1] * tensor[3])
+    rows, step = spread[0].broadcast(1, columns.shape[1]), tensor[1] * tensor[3]
+    if tensor[3] == 1 and tensor[0].shape[0] <= 2**24:
+        nisa.scalar_tensor_tensor(offsets, rows, nl.multiply, float(step), nl.add, columns)
+    else:
+        nisa.memset(offsets, 0, engine=nisa.engine.gpsimd)
+        add_multiple(offsets, columns, tensor[3])
+        add_multiple(offsets, rows, step)
     return offsets
 
 
 def _windows(tensor: Rows, spread: Spread, start: int, width: int) -> list[nl.NkiTensor]:
     """One for the parts that are whole, and one for the part in which the rows end."""
-    parts = 2 ** len(spread[3])
-    whole, rest = divmod(max(0, min(tensor[2] - start, parts * width)), width)
+    whole, rest = divmod(max(0, min(tensor[2] - start, spread[3] * width)), width)
     columns = nl.ndarray((128, 1), nl.int32)
-    nisa.memset(columns, start, engine=nisa.engine.gpsimd)
-    add_multiple(columns, spread[1], width)
+    nisa.tensor_scalar(columns, spread[1], nl.multiply, float(width))
+    if start > 0:
+        advance(columns, start)
     windows = []
     for i in range(0 if whole > 0 else 1, 2 if rest > 0 else 1):
         offsets, is_moved = row_offsets(tensor, spread, columns), nl.ndarray((128, 1), nl.uint8)

@@ -25,11 +25,12 @@ from lowering.targets.nki.library.parts import (
     load_chunk,
     loaded_chunk,
     numbered,
+    part_bits,
     row_offsets,
     spread_rows,
     store_chunk,
 )
-from lowering.targets.nki.library.topk import best_of_groups, fill_with_worst, topk_into
+from lowering.targets.nki.library.topk import best_of_groups, fill_with_worst
 
 Words = list[nl.NkiTensor]
 
@@ -46,7 +47,7 @@ def best_of_rows(
     group: int,
 ) -> None:
     """Fill one tile's rows of `values` and of the int32 `positions`."""
-    spread = spread_rows(first_row, rows, parts)
+    spread = spread_rows(first_row, rows, parts, 0)
     n, k, chunk = data[2], values[2], parts * width
     if k > chunk:
         runs = _sorted_runs(data, spread, width, largest)
@@ -55,61 +56,30 @@ def best_of_rows(
             _store_best(values, positions, words, start, n, spread, largest)
         return
     best: Words = []
+    uppers = part_bits(spread)
     if group > 1:
         groups = (n + group - 1) // group
         for start in range(0, groups, chunk):
             words = _group_words(data, spread, start, width, group, largest)
-            best = _with_chunk(best, words, k, spread)
+            best = _with_chunk(best, words, k, uppers)
         maxima = nl.ndarray((128, width), nl.float32)
-        winners = from_words(maxima, _best_block(best, k, spread), groups, largest)
+        winners = from_words(maxima, _best_block(best, k, uppers), groups, largest)
         store_chunk(positions, winners, spread, 0)  # only so that DMA deals them out again
+        if parts > 128:
+            nisa.core_barrier(positions[0], (0, 1))
         best = []
     for start in range(0, k * group if group > 1 else n, chunk):
         if group > 1:
             words = _member_words(data, positions, spread, start, width, group, largest)
         else:
             words = element_words(data, spread, start, width, largest)
-        best = _with_chunk(best, words, k, spread)
-    _store_best(values, positions, _best_block(best, k, spread), 0, n, spread, largest)
+        best = _with_chunk(best, words, k, uppers)
+    _store_best(values, positions, _best_block(best, k, uppers), 0, n, spread, largest)
 
 
-def best_of_parts(
-    values: Rows,
-    positions: Rows,
-    data: Rows,
-    first_row: nl.NkiTensor,
-    rows: int,
-    largest: bool,
-    parts: int,
-    width: int,
-) -> None:
-    """As `best_of_rows`, where one chunk holds the rows and k is moderate. `width` is any number.
-
-    Each partition finds its own best, eight at a time, and the network only merges them.
-    """
-    spread, n, k = spread_rows(first_row, rows, parts), data[2], 2 ** bits_for(values[2])
-    tile, first = nl.ndarray((128, width), data[0].dtype), nl.ndarray((128, 1), nl.float32)
-    fill_with_worst(tile, largest)
-    load_chunk(tile, data, spread, 0)
-    best, places = nl.ndarray((128, k), tile.dtype), nl.ndarray((128, k), nl.int32)
-    nisa.memset(best, 0)
-    nisa.memset(places, n)
-    topk_into(best[:, 0 : values[2]], places.view(nl.uint32)[:, 0 : values[2]], tile, largest)
-    nisa.tensor_scalar(first, spread[1], nl.multiply, float(width))
-    nisa.tensor_scalar(places, places, nl.add, first)
-    is_padding = nl.ndarray((128, k), nl.uint8)
-    nisa.tensor_scalar(is_padding, places, nl.greater_equal, float(n))
-    words = to_words(best, places, is_padding, n, largest)
-    for word in words:  # odd blocks have to descend
-        backwards = nl.ndarray((128, k), nl.float32)
-        nisa.tensor_copy(backwards, word.ap([[k, 128], [-1, k]], offset=k - 1))
-        nisa.tensor_copy_predicated(word, backwards, spread[3][0].view(nl.uint32).broadcast(1, k))
-    _store_best(values, positions, _best_block(words, k, spread), 0, n, spread, largest)
-
-
-def _with_chunk(best: Words, words: Words, k: int, spread: Spread) -> Words:
+def _with_chunk(best: Words, words: Words, k: int, uppers: list[nl.NkiTensor]) -> Words:
     """Each block keeps the best of itself and of the chunk's. Odd blocks descend."""
-    bits, uppers = bits_for(k), spread[3]
+    bits = bits_for(k)
     if len(best) == 0:
         return sort_blocks(words, bits, 1, uppers)
     words = sort_blocks(words, bits, 0, uppers)
@@ -117,9 +87,9 @@ def _with_chunk(best: Words, words: Words, k: int, spread: Spread) -> Words:
     return merge_blocks(best, bits, bits, 1, uppers)
 
 
-def _best_block(words: Words, k: int, spread: Spread) -> Words:
+def _best_block(words: Words, k: int, uppers: list[nl.NkiTensor]) -> Words:
     """Bring the best of all blocks into the first."""
-    bits, uppers = bits_for(k), spread[3]
+    bits = bits_for(k)
     for bit in range(bits, bits_for(words[0].shape[1]) + len(uppers)):
         words = merge_blocks(exchange(words, bit, uppers), bits, bit + 1, 1, uppers)
     return words
@@ -174,7 +144,7 @@ def _store_best(
 
 def _sorted_runs(data: Rows, spread: Spread, width: int, largest: bool) -> Words:
     """Whole rows, sorted chunk by chunk in HBM: the network goes on with the chunks' numbers."""
-    uppers = spread[3]
+    uppers = part_bits(spread)
     bits = bits_for(width) + len(uppers)
     levels = bits_for(data[2]) - bits
     runs: Words = []

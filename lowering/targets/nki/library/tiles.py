@@ -3,6 +3,8 @@
 import nki.isa as nisa
 import nki.language as nl
 
+QUADRANT = 32  # a shuffle stays within so many partitions
+
 
 def spare_engine() -> nisa.engine:
     """Where copies and scalings go: off the vector engine, which has the most to do."""

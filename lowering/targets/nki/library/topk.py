@@ -1,18 +1,5 @@
 """Top-k along the rows of a tile, in the order of a stable sort.
 
-The chip finds eight values at a time: `max8` names them, and `nc_match_replace8` gives their
-positions and overwrites them with a marker. Neither is defined on NaN, and a marker of -inf looks
-like data. So the search runs on keys, which leave room for NaN and the marker:
-
-- Scaling by the float32 just below 1 moves each normal number one step towards zero. That keeps
-  their order and frees the largest finite magnitude.
-- NaN takes a freed key, which puts it on the wrong side of infinity. Swapping the two over the
-  whole row would cost two more passes, so each round corrects its eight values instead: the count
-  of NaNs tells which ranks are theirs.
-
-Every float32 is in use, so the room comes at a price: the smallest normal magnitude,
-1.17549435e-38, ties with the next one up (the next two, for smallest first).
-
 Eight values cost two passes over the row. A long row is therefore cut into groups first: its best
 k elements lie in the k groups with the best maxima, and only those are searched.
 """
@@ -20,19 +7,18 @@ k elements lie in the k groups with the best maxima, and only those are searched
 import nki.isa as nisa
 import nki.language as nl
 
+from lowering.targets.nki.library.scanning import (
+    BLOCK,
+    FIRST_NAN,
+    NAN_16,
+    NAN_32,
+    magnitude_bits,
+    scanned_columns,
+)
 from lowering.targets.nki.library.tiles import filled, spare_engine
 
 _SEARCH_WIDTH = 16384  # the longest row that the 8-wide instructions take
-_BLOCK = 2048  # a row is prepared in blocks, so that the scalar and vector engines overlap
-_RANK_BLOCK = 256
 _MERGE_WIDTH = 8192
-_BELOW_ONE = 0.99999994
-_LARGEST = 3.4028235e38
-_SECOND_LARGEST = 3.4028233e38
-_THIRD_LARGEST = 3.4028231e38
-_NAN_32 = 0x7FC00000  # as bits, since NKI's parser may read a NaN constant as 0
-_NAN_16 = 0x7FC0  # in float16 and in bfloat16
-_FIRST_NAN = 32640.5  # the bits of a bfloat16 magnitude exceed this only for NaN
 
 
 def topk(data: nl.NkiTensor, k: int, largest: bool = True) -> tuple[nl.NkiTensor, nl.NkiTensor]:
@@ -86,9 +72,9 @@ def fill_with_worst(values: nl.NkiTensor, largest: bool) -> None:
         if largest:
             nisa.memset(values, float("-inf"))
         elif values.dtype == nl.float32:
-            nisa.memset(values.view(nl.int32), _NAN_32)
+            nisa.memset(values.view(nl.int32), NAN_32)
         else:
-            nisa.memset(values.view(nl.int16), _NAN_16)
+            nisa.memset(values.view(nl.int16), NAN_16)
     elif values.dtype == nl.int32:
         nisa.memset(values, -2147483648 if largest else 2147483647)
     else:  # converting saturates
@@ -137,7 +123,7 @@ def _ranked_words(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     upper = data.view(nl.int16 if data.dtype == nl.int32 else nl.uint16)[:, 1::2]
     lower = data.view(nl.uint16)[:, 0::2]
     last = nl.ndarray((data.shape[0], 1), nl.float32)
-    nisa.tensor_copy(last, _picked(upper, _ranked_columns(upper, k, largest)[:, k - 1 : k]))
+    nisa.tensor_copy(last, picked(upper, _ranked_columns(upper, k, largest)[:, k - 1 : k]))
     # Only among those that share the k-th upper half does the lower decide who is chosen.
     keys = nl.ndarray(data.shape, nl.float32)
     nisa.tensor_scalar(keys, upper, nl.subtract, last, op1=nl.multiply, operand1=65536.0)
@@ -145,28 +131,33 @@ def _ranked_words(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     nisa.tensor_scalar(keys, keys, nl.maximum, -1.0, op1=nl.minimum, operand1=65536.0)
     columns = _ranked_columns(keys, k, largest)
     # Two stable sorts put the chosen in order.
-    columns = _picked(columns, _ranked_columns(_picked(lower, columns), k, largest))
-    return _picked(columns, _ranked_columns(_picked(upper, columns), k, largest))
+    columns = picked(columns, _ranked_columns(picked(lower, columns), k, largest))
+    return picked(columns, _ranked_columns(picked(upper, columns), k, largest))
 
 
 def _ranked_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
     """The columns of the best `k` elements in each row, best first."""
     size = _group_size(data.shape[1], k)
     if size == 1:
-        return _scanned_columns(data, k, largest)
-    groups = _scanned_columns(best_of_groups(data, size, largest), k, largest)
-    candidates = _members(groups, size, data.shape[1])
-    return _picked(candidates, _scanned_columns(_picked(data, candidates), k, largest))
+        return scanned_columns(data, k, largest)
+    columns = candidates(data, k, size, largest)
+    return picked(columns, scanned_columns(picked(data, columns), k, largest))
+
+
+def candidates(data: nl.NkiTensor, k: int, size: int, largest: bool) -> nl.NkiTensor:
+    """The columns of each row's best `k` groups of `size`, in ascending order."""
+    groups = scanned_columns(best_of_groups(data, size, largest), k, largest)
+    return _members(groups, size, data.shape[1])
 
 
 def _group_size(width: int, k: int) -> int:
     """The size with the fewest cycles on the vector engine, or 1 if a plain scan has."""
-    passes = 1 + (k + 7) // 8 * 2
+    passes = 3 if k <= 8 else 2 + (k + 7) // 8 * 2
     best, fewest = 1, passes * width if width <= _SEARCH_WIDTH else 2147483647
     for size in (2, 4, 8, 16, 32, 64, 128):
-        groups, candidates = width // size, k * size + width % size
-        if groups >= k and max(groups, candidates) <= _SEARCH_WIDTH:
-            searched = max(groups, 64) + max(candidates, 64) + max(k, 64) + 32
+        groups, members = width // size, k * size + width % size
+        if groups >= k and max(groups, members) <= _SEARCH_WIDTH:
+            searched = max(groups, 64) + max(members, 64) + max(k, 64) + 160
             cycles = width * 5 // 2 + groups + passes * searched + 256
             if cycles < fewest:
                 best, fewest = size, cycles
@@ -180,12 +171,12 @@ def best_of_groups(data: nl.NkiTensor, size: int, largest: bool) -> nl.NkiTensor
     # Marks are nonzero for the kind that wins a group: NaN, or for the smallest, the numbers.
     marked = nl.ndarray((rows, groups), nl.bfloat16)
     sign = 1.0 if largest else -1.0
-    bias = filled((rows, 1), -sign * _FIRST_NAN)
-    for start in range(0, groups * size, _BLOCK):
-        count = min(_BLOCK, groups * size - start)
+    bias = filled((rows, 1), -sign * FIRST_NAN)
+    for start in range(0, groups * size, BLOCK):
+        count = min(BLOCK, groups * size - start)
         block, shape = data[:, start : start + count], (rows, count // size, size)
         marks = nl.ndarray((rows, count), nl.bfloat16)
-        nisa.activation(marks, nl.relu, _magnitude_bits(block), bias=bias, scale=sign)
+        nisa.activation(marks, nl.relu, magnitude_bits(block), bias=bias, scale=sign)
         numbers = nl.ndarray((rows, count), nl.float32)
         nisa.tensor_copy(numbers, block, engine=spare_engine())
         nisa.tensor_copy_predicated(numbers, float("inf"), marks.view(nl.uint16), not largest)
@@ -193,7 +184,7 @@ def best_of_groups(data: nl.NkiTensor, size: int, largest: bool) -> nl.NkiTensor
         op = nl.maximum if largest else nl.minimum
         nisa.tensor_reduce(best[:, slots], op, numbers.reshape(shape), axis=2)
         nisa.tensor_reduce(marked[:, slots], nl.maximum, marks.reshape(shape), axis=2)
-    nisa.tensor_copy_predicated(best.view(nl.int32), _NAN_32, marked.view(nl.uint16), not largest)
+    nisa.tensor_copy_predicated(best.view(nl.int32), NAN_32, marked.view(nl.uint16), not largest)
     return best
 
 
@@ -220,118 +211,7 @@ def _members(groups: nl.NkiTensor, size: int, width: int) -> nl.NkiTensor:
     return columns
 
 
-def _scanned_columns(data: nl.NkiTensor, k: int, largest: bool) -> nl.NkiTensor:
-    """The columns of the best `k` in each row, found eight at a time."""
-    rows, width = data.shape
-    ranks = (k + 7) // 8 * 8
-    nan_key = _LARGEST if largest else -_SECOND_LARGEST
-    marker = float("-inf") if largest else -_LARGEST
-
-    keys = nl.ndarray((rows, max(width, 8)), nl.float32)
-    if width < 8:
-        nisa.memset(keys[:, width:8], marker)
-    balance = _write_keys(keys, data, nan_key, largest)
-    if largest and k > 8:
-        # A -inf that makes the cut is in the first k columns: lift those above the marker.
-        # As unsigned integers, no other key lies beyond -_LARGEST.
-        head, limit = keys.view(nl.uint32)[:, 0:k], filled((rows, 1), -_LARGEST).view(nl.uint32)
-        nisa.tensor_tensor(head, head, limit.broadcast(1, k), nl.minimum, nisa.engine.gpsimd)
-
-    columns = nl.ndarray((rows, ranks), nl.uint32)
-    for rank in range(0, ranks, 8):
-        if rank % _RANK_BLOCK == 0:
-            count = min(_RANK_BLOCK, ranks - rank)
-            extremes = _extreme_keys(balance, width - 2 * rank, count, nan_key, largest)
-        best = nl.ndarray((rows, 8), nl.float32)
-        nisa.max8(best, keys)
-        due = extremes[:, nl.ds(rank % _RANK_BLOCK, 8)]
-        nisa.tensor_copy_predicated(best, due, _is_extreme(best, largest))
-        if rank + 8 == ranks:
-            nisa.nc_find_index8(columns[:, rank : rank + 8], keys, best)
-        elif nisa.get_nc_version() == nisa.nc_version.gen2:  # where AWS avoids dst_idx
-            nisa.nc_find_index8(columns[:, rank : rank + 8], keys, best)
-            nisa.nc_match_replace8(keys, keys, best, marker)
-        else:
-            # It serves its slots last to first. Reversed views give ties their columns in order.
-            wanted = best.ap([[8, rows], [-1, 8]], offset=7)
-            found = columns.ap([[ranks, rows], [-1, 8]], offset=rank + 7)
-            nisa.nc_match_replace8(keys, keys, wanted, marker, dst_idx=found)
-    return columns[:, 0:k]
-
-
-def _write_keys(
-    keys: nl.NkiTensor, data: nl.NkiTensor, nan_key: float, largest: bool
-) -> nl.NkiTensor:
-    """Fill `keys` so that the best is largest. Returns each row's numbers less its NaNs."""
-    rows, width = data.shape
-    scale = _BELOW_ONE if largest else -_BELOW_ONE
-    engine = spare_engine()
-    bias = filled((rows, 1), _FIRST_NAN)
-    balance = nl.ndarray((rows, 1), nl.float32)
-    for start in range(0, width, _BLOCK):
-        stop = min(start + _BLOCK, width)
-        block = keys[:, start:stop]
-        # Adding 0.0 turns -0.0 into 0.0.
-        nisa.tensor_scalar(
-            block, data[:, start:stop], nl.multiply, scale, op1=nl.add, operand1=0.0, engine=engine
-        )
-        if not largest and data.dtype == nl.float32:  # NaN and the marker need a key each
-            nisa.tensor_scalar(block, block, nl.multiply, _BELOW_ONE, engine=engine)
-        # The scalar engine cannot compare, but a sign of -1 is stored in a uint8 as 0.
-        is_number = nl.ndarray(block.shape, nl.uint8)
-        nisa.activation(
-            is_number,
-            nl.sign,
-            _magnitude_bits(data[:, start:stop]),
-            bias=bias,
-            scale=-1.0,
-            reduce_op=nl.add,
-            reduce_res=balance if stop == width else None,
-            reduce_cmd=nisa.reduce_cmd.reset_reduce if start == 0 else nisa.reduce_cmd.reduce,
-        )
-        nisa.tensor_copy_predicated(block, nan_key, is_number, reverse_pred=True)
-    return balance
-
-
-def _extreme_keys(
-    balance: nl.NkiTensor, reach: int, ranks: int, nan_key: float, largest: bool
-) -> nl.NkiTensor:
-    """For some ranks, the key to look for if one holds NaN or the infinity next to NaN.
-
-    `reach` is the row's length less twice the first rank.
-    """
-    shape = (balance.shape[0], ranks)
-    # A rank holds a number if the balance plus this is positive.
-    margin = nl.ndarray(shape, nl.float32)
-    nisa.iota(margin, [[2 if largest else -2, ranks]], 1 - reach if largest else reach - 1)
-    is_number = nl.ndarray(shape, nl.uint8)
-    nisa.activation(is_number, nl.sign, margin, bias=balance)
-    # Twice NaN's key overflows to that infinity.
-    extremes = nl.ndarray(shape, nl.float32)
-    engine = spare_engine()
-    nisa.tensor_scalar(
-        extremes, is_number, nl.multiply, nan_key, op1=nl.add, operand1=nan_key, engine=engine
-    )
-    return extremes
-
-
-def _is_extreme(keys: nl.NkiTensor, largest: bool) -> nl.NkiTensor:
-    """Nonzero for keys that lie beyond every finite element's, at the end where NaN belongs."""
-    sign = 1.0 if largest else -1.0
-    limit = _SECOND_LARGEST if largest else _THIRD_LARGEST
-    excess = nl.ndarray(keys.shape, nl.uint8)
-    engine = spare_engine()
-    nisa.tensor_scalar(excess, keys, nl.multiply, sign, op1=nl.add, operand1=-limit, engine=engine)
-    return excess
-
-
-def _magnitude_bits(data: nl.NkiTensor) -> nl.NkiTensor:
-    magnitudes = nl.ndarray(data.shape, nl.bfloat16)
-    nisa.activation(magnitudes, nl.abs, data)
-    return magnitudes.view(nl.uint16)
-
-
-def _picked(data: nl.NkiTensor, columns: nl.NkiTensor) -> nl.NkiTensor:
+def picked(data: nl.NkiTensor, columns: nl.NkiTensor) -> nl.NkiTensor:
     picked = nl.ndarray(columns.shape, data.dtype)
     nisa.nc_n_gather(picked, data, columns)
     return picked
