@@ -9,7 +9,7 @@ import torch
 
 from accel_backend.nki.simulator import launch
 from accel_backend.nki.simulator.modules import PACKAGE
-from lowering.targets.nki import families, planning
+from lowering.targets.nki import families, rolling
 from tests import harness
 from tests.nki.subset import check_subset
 
@@ -23,13 +23,13 @@ SOME_SLOW = [pytest.param(c, marks=[] if "rolled" in c else pytest.mark.slow) fo
 
 
 @contextlib.contextmanager
-def conditions(chip="trn2", cores=1, width=None, most_unrolled=planning.MOST_UNROLLED):
+def conditions(chip="trn2", cores=1, width=None, most_unrolled=rolling.MOST_UNROLLED):
     """A narrow `width` and few unrolled instructions give small tensors the loops of large ones."""
     with (
         mock.patch.dict(os.environ, NEURON_PLATFORM_TARGET_OVERRIDE=chip),
         mock.patch.object(PACKAGE["nki"], "simulate", lambda kernel: launch.jit(kernel)[cores]),
         mock.patch.object(families, "WIDTHS", (width,) if width else families.WIDTHS),
-        mock.patch.object(planning, "MOST_UNROLLED", most_unrolled),
+        mock.patch.object(rolling, "MOST_UNROLLED", most_unrolled),
     ):
         yield
 

@@ -28,6 +28,10 @@ def mixed_layouts():
     return (lambda x, y: (x + y.T, (x.half() - y.T.half()).amin(0))), whole(270, 70), whole(70, 270)
 
 
+def down_the_columns():
+    return (lambda x: (x - x.amax(0)) * 2), awkward(300, 130)
+
+
 def reductions():
     def fn(x):
         return x.amax((0, 2)), x.amin(1), (x > 0).sum(-1), x.argmin(2)
@@ -107,6 +111,7 @@ def deep_product():
 
 
 PROGRAMS = [
+    down_the_columns,
     *(select_with_broadcasts, long_vector, mixed_layouts, reductions, reduction_broadcast_back),
     *(topk_from_both_ends, topk_over_two_axes, topk_of_groups, few_long_rows, whole_tensor),
     *(lookups, product_into_topk, batched_product_into_max, deep_product),

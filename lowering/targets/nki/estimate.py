@@ -152,7 +152,7 @@ class Estimate:
             looked_up = scattered_axes(access)
         transfers = layout.width(looked_up)
         free = layout.free(access.axes)
-        is_transposed = isinstance(access, Load) and layout.is_transposed(access)
+        is_transposed = layout.is_transposed(access)
         run = rows if is_transposed else 1
         for axis in () if is_transposed else reversed(free):
             if index.stride(axis) != run or axis in looked_up:
@@ -161,8 +161,11 @@ class Estimate:
         itemsize = access.buffer.dtype.itemsize
         size = rows * layout.width(free) * itemsize
         seconds = costs.dma_seconds(TRN2, size, partitions=rows, run_bytes=run * itemsize)
-        if is_transposed:
+        if is_transposed and isinstance(access, Load):
             seconds *= costs.dma_transpose_slowdown(from_hbm=True)
+        elif is_transposed:  # on chip first
+            seconds *= 1 + costs.dma_transpose_slowdown(from_hbm=False)
+            self._bytes[self._phase] += size // rows
         if index.lookups:
             self._busy[Engine.sync] += self._times * transfers * costs.DMA_DESCRIPTOR_SECONDS
         else:

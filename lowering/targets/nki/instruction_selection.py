@@ -12,7 +12,7 @@ from lowering.ir import Axis, Buffer, Index, Kernel, Value, volume, without
 from lowering.ir.dtypes import HALVES, extremes
 from lowering.passes.broadcast import unbroadcast
 from lowering.refusal import Refusal
-from lowering.targets.nki import bits, functions, scans, tables
+from lowering.targets.nki import bits, functions, tables
 from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.collisions import check_update, with_scattered_rows
 from lowering.targets.nki.floats import Floats
@@ -26,6 +26,7 @@ from lowering.targets.nki.instructions import (
 )
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
 from lowering.targets.nki.regular import extent, without_gaps, without_limits
+from lowering.targets.nki.scan_selection import float_scan, integer_scan
 
 Spans = Mapping[Buffer, tuple[int, int]]
 
@@ -150,9 +151,9 @@ class _Selector:
                     return i.wrap(i.reduce(reducer, results[source], over), value.dtype)
                 return (f.reduce(reducer, results[source][0], over),)
             case ir.Scan(_, source) if _is_integer(value.dtype):
-                return scans.integer_scan(i, value, results[source])
+                return integer_scan(i, value, results[source])
             case ir.Scan(_, source):
-                return (scans.float_scan(f, value, results[source][0]),)
+                return (float_scan(f, value, results[source][0]),)
             case ir.TopK():
                 return self._topk(value)
             case ir.Positions(topk):

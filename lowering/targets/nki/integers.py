@@ -101,6 +101,8 @@ class Integers:
         """The quotient and the remainder, with Python's signs."""
         f = self.f
         low, high = self.span((x,))
+        if divisor == 1:
+            return x, f.value(0)
         if low // divisor == high // divisor:
             quotient = f.value(low // divisor)
             return quotient, f.apply("subtract", x, low - low % divisor) if low // divisor else x

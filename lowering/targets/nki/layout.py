@@ -18,6 +18,8 @@ from lowering.ir import (
     Kernel,
     Load,
     Reduce,
+    Scatter,
+    Store,
     TopK,
     Value,
     without,
@@ -25,6 +27,8 @@ from lowering.ir import (
 from lowering.schedule import Phase, Placement
 from lowering.targets.nki.collisions import is_repeatable
 from lowering.targets.nki.factors import Factor, factors
+
+_FEWEST_TURNED = 32  # elements in a partition, below which a store is quicker one by one
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,13 +116,17 @@ class TileLayout:
         tiles = {**self.tiles, **dict.fromkeys(self.stacked(dot), 1)}
         return replace(self, partition=factor.across, tiles=tiles)
 
-    def is_transposed(self, load: Load) -> bool:
+    def is_transposed(self, access: Load | Store) -> bool:
         """Whether memory runs across the partitions, in a way that a DMA transpose takes."""
-        index, free, partition = load.index, self.free(load.axes), self.partition
+        index, free, partition = access.index, self.free(access.axes), self.partition
         if not (partition and free and index.stride(partition) == 1) or index.lookups:
             return False
+        if isinstance(access, Scatter) and not access.is_plain:
+            return False
+        if isinstance(access, Store) and self.width(free) < _FEWEST_TURNED:
+            return False
         return (
-            load.dtype.itemsize in (2, 4)
+            access.buffer.dtype.itemsize in (2, 4)
             and index.stride(free[-1]) > 1
             and all(
                 self.tiles[b] == b.size and index.stride(a) == index.stride(b) * b.size

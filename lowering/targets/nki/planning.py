@@ -1,6 +1,5 @@
-"""Chooses a kernel's layout, whether to split it or to call a routine, and which loops to roll."""
+"""Chooses a kernel's layout, and whether to split it or to call a routine."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,23 +8,24 @@ from typing import NamedTuple
 
 import torch
 
-from lowering.ir import Axes, Axis, Cutoff, Kernel, TopK, volume
+from lowering.ir import Cutoff, Kernel, TopK, volume
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
-from lowering.schedule import Constraint, Placement, Tiling
+from lowering.schedule import Placement
 from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.sizes import Sizes
-from lowering.targets.nki.chips import CHIPS, CORES, PARTITIONS
+from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.collisions import spare_bytes
 from lowering.targets.nki.costs import LAUNCH_SECONDS
 from lowering.targets.nki.cutting import cut_at
-from lowering.targets.nki.estimate import MOST_UNROLLED, Estimate
+from lowering.targets.nki.estimate import Estimate
 from lowering.targets.nki.families import layouts
 from lowering.targets.nki.few_rows import lanes_of, splits, with_lanes
 from lowering.targets.nki.instruction_selection import Spans, select_instructions
 from lowering.targets.nki.layout import TileLayout
+from lowering.targets.nki.rolling import loop_constraints
 from lowering.targets.nki.routines import routine_for
-from lowering.targets.nki.schedule import NkiSchedule, Rolled, final_placement, schedule_of
+from lowering.targets.nki.schedule import NkiSchedule, final_placement, schedule_of
 
 LIMITS = FusionLimits(
     on_chip=1024, enough_rows=2, small_work=1 << 16, chains_products=True, scatters_as_rows=True
@@ -33,7 +33,6 @@ LIMITS = FusionLimits(
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LARGE_K = 64  # beyond it, a routine may be worth sending the scores through memory
 _WIDTHS_TRIED = 4
-_SKIPPING_ALLOWANCE = 8  # times as much code, since only unrolled loops skip masked tiles
 
 
 class _Launch(NamedTuple):
@@ -116,7 +115,7 @@ def _launch(kernel: Kernel, spans: Spans, in_lanes: bool) -> list[_Launch]:
     estimate = _best_layout(selected.kernel)
     inside = dict(zip(arranged.inputs, selected.inputs, strict=True))
     inputs = tuple(inside[buffer] for buffer in kernel.inputs)
-    schedule = schedule_of(kernel, inputs, estimate.layout, _constraints(estimate))
+    schedule = schedule_of(kernel, inputs, estimate.layout, loop_constraints(estimate))
     return [_Launch(schedule, estimate.seconds, {**spans, **selected.spans})]
 
 
@@ -154,47 +153,3 @@ def _estimates(family: Iterable[TileLayout]) -> Iterator[Estimate]:
         if key not in placements:
             placements[key] = final_placement(layout)
         yield Estimate(replace(layout, placement=placements[key]))
-
-
-def _constraints(estimate: Estimate) -> tuple[Constraint, ...]:
-    layout = estimate.layout
-    unrolled: dict[Axis, int] = {}
-    carries = (phase.lone_carry for phase in layout.placement.phases)
-    bounding = {axis for carry in carries if carry for each in carry.within for axis in each.axes}
-
-    def unroll(loops: Axes, instructions: float) -> float:
-        for axis in reversed(loops):
-            trips = layout.trips(axis)
-            budget = MOST_UNROLLED * (_SKIPPING_ALLOWANCE if axis in bounding else 1)
-            most = max(1, int(budget // max(1, instructions)))
-            count = trips
-            if trips > most:
-                count = _block(axis.size // layout.tiles[axis], most)
-            unrolled[axis] = min(count, unrolled.get(axis, trips))
-            instructions *= unrolled[axis]
-        return instructions
-
-    body = 0.0
-    for phase, instructions in zip(layout.placement.phases, estimate.instructions, strict=True):
-        depth = layout.feed_loops(phase)
-        instructions /= math.prod(map(layout.trips, depth))
-        body += unroll((*layout.column_loops(phase), *depth), instructions)
-    unroll(layout.row_loops, body)
-
-    constraints: list[Constraint] = []
-    for axis in dict.fromkeys((*layout.row_loops, *layout.looped(layout.order))):
-        tile = layout.tiles[axis]
-        if unrolled.get(axis, math.inf) < layout.trips(axis):
-            constraints.append(Rolled(axis, tile * unrolled[axis]))
-        constraints.append(Tiling(axis, tile))
-    return tuple(constraints)
-
-
-def _block(tiles: int, most: int) -> int:
-    """The tiles in a trip of a rolled loop, such that the cores get equally many trips.
-
-    A block that divides them all needs no second copy of its body for the rest.
-    """
-    fewest = CORES * math.ceil(tiles / (CORES * most))
-    trips = next((n for n in range(fewest, 2 * fewest, CORES) if tiles % n == 0), fewest)
-    return max(1, tiles // trips)

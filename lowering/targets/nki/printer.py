@@ -138,7 +138,7 @@ class Printer(ProductPrinter):
         if set(tile.shape) != set(shape):
             tile = code.converted(tile, tile.dtype, shape)
         with code.first_core_only():
-            transfers.store(code, self._names[memory], memory, write.window.address, tile)
+            transfers.store(code, write, self._names[memory], tile)
 
     def put(self, put: Put) -> None:
         scatters.put(self.code, put, self._names[put.scatter.buffer], self.tiles)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from lowering.ir import Buffer, Load
-from lowering.loops import Address, Fetch, Var
+from lowering.ir import Buffer, Load, Store
+from lowering.loops import Address, Fetch, Var, Write
 from lowering.schedule import Level
 from lowering.sizes import Size, as_python, normal, product
 from lowering.targets.nki.code import Code, Shape, Tile
@@ -31,9 +31,18 @@ def load(code: Code, fetch: Fetch, name: str, tiles: Mapping[Var, Tile]) -> Tile
     return tile
 
 
-def store(code: Code, name: str, buffer: Buffer, address: Address, tile: Tile) -> None:
-    pattern = _pattern(code, address, tile.shape, words(buffer.dtype))
-    code.issue("dma_copy", _window(code, name, buffer, address, pattern), code.view(tile))
+def store(code: Code, write: Write, name: str, tile: Tile) -> None:
+    place, address = write.window.place, write.window.address
+    buffer = place.memory
+    assert isinstance(buffer, Buffer)
+    across, *along = _pattern(code, address, tile.shape, words(buffer.dtype))
+    access = Store(buffer, place.index, write.source.value)
+    if len(along) == 1 and code.frame.layout.is_transposed(access):
+        target = _window(code, name, buffer, address, [*along, across])
+        code(call("store_transposed", target, code.view(tile)))
+    else:
+        target = _window(code, name, buffer, address, [across, *along])
+        code.issue("dma_copy", target, code.view(tile))
 
 
 def count(code: Code, stem: str, address: Address, shape: Shape, scale: int = 1) -> Tile:
