@@ -6,7 +6,7 @@ from lowering.ir import Buffer, Dot, Kernel, Value, volume
 from lowering.ir.dtypes import Number
 from lowering.loops import build_loops
 from lowering.schedule import Schedule
-from lowering.sizes import Sizes, product
+from lowering.sizes import Sizes, is_static, product
 from lowering.targets.base import Target, provenance
 from lowering.targets.cpu.expressions import splat
 from lowering.targets.cpu.machine import Extension, Machine
@@ -19,6 +19,7 @@ from lowering.targets.cpu.text import c_size, element_name
 from lowering.templates import environment
 
 HEADERS = Path(__file__).with_name("include")
+HUGE_PAGE = 2 << 20  # bytes, as in `launch.h`
 LARGE_PRODUCT = 128  # along every side
 
 
@@ -73,6 +74,7 @@ class CpuTarget(Target):
                 parameters=[*buffers, *(f"i64 {symbol}" for symbol in kernel.symbols)],
                 arguments=[*kernel.buffer_names.values(), *map(str, kernel.symbols)],
                 has_scatters=bool(kernel.scatters),
+                results=_large_results(kernel),
                 fills=[_fill(kernel, *each) for each in kernel.fills.items()],
                 arrays=printer.arrays,
                 types=printer.types,
@@ -83,6 +85,12 @@ class CpuTarget(Target):
                 work=c_size(sum(schedule.work.values())),
             )
         )
+
+
+def _large_results(kernel: Kernel) -> dict[str, str]:
+    sizes = {x: product(x.shape) * x.dtype.itemsize for x in kernel.allocated}
+    large = {x: size for x, size in sizes.items() if not is_static(size) or size >= HUGE_PAGE}
+    return {kernel.buffer_names[x]: c_size(size) for x, size in large.items()}
 
 
 def _fill(kernel: Kernel, buffer: Buffer, number: Number) -> str:

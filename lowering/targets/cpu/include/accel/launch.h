@@ -1,5 +1,7 @@
 // A launch's status and its scratch memory.
 #pragma once
+#include <sys/mman.h>
+
 #include "vector.h"
 
 enum { DONE, OUT_OF_RANGE, OUT_OF_MEMORY, NEEDS_THE_THREADS = 4 };
@@ -26,6 +28,17 @@ void __asan_poison_memory_region(const volatile void *, size_t);
         taken;                                                                                    \
     })
 
+// For memory that is about to be written whole. A fresh small page costs more to fault in than to
+// fill, and a large one also spares the TLB. Linux gives them to whoever asks, or to all, or to none.
+#define HUGE_PAGE (2 << 20)
+INLINE void prefer_huge_pages(void *start, i64 bytes) {
+#ifdef MADV_HUGEPAGE
+    const i64 first = ((i64)start + HUGE_PAGE - 1) & -HUGE_PAGE;
+    const i64 end = ((i64)start + bytes) & -HUGE_PAGE;
+    if (bytes >= HUGE_PAGE && first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+#endif
+}
+
 // Memory that outlives a launch, since fresh pages can cost more than the work that is done in them.
 typedef struct {
     char *start;
@@ -41,7 +54,10 @@ INLINE void release(block *memory) {
 static NOINLINE bool reserve(block *memory, i64 bytes) {
     if (bytes <= memory->bytes && MOST_KEPT) return true;
     release(memory);
-    if (posix_memalign((void **)&memory->start, CACHE_LINE, bytes)) return false;
+    const i64 unit = MOST_KEPT && bytes >= HUGE_PAGE / 4 ? HUGE_PAGE : CACHE_LINE;
+    bytes = (bytes + unit - 1) & -unit;
+    if (posix_memalign((void **)&memory->start, unit, bytes)) return false;
+    prefer_huge_pages(memory->start, bytes);
     memory->bytes = bytes;
     return true;
 }
