@@ -1,5 +1,6 @@
 """Makes the plan of a graph for the sizes of one call."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch.fx import GraphModule, Node
@@ -12,6 +13,7 @@ from accel_backend.planning.graph import Graph
 from accel_backend.planning.in_place import write_in_place
 from accel_backend.planning.literals import move_literals
 from accel_backend.planning.liveness import Demand
+from accel_backend.planning.narrowing import narrow_to_slices
 from accel_backend.planning.overwrites import Overwrites
 from accel_backend.planning.partition import Group, Partition, RefusedFusion
 from accel_backend.planning.plan import LIBRARY, Launch, Plan, Unfused
@@ -37,6 +39,7 @@ def captured(module: GraphModule) -> Graph:
     narrow_compared_floats(module.graph)
     move_literals(module)
     remove_duplicates(module.graph)
+    narrow_to_slices(module.graph)
     write_in_place(module.graph, *module.meta.get("updates", ({}, ())))
     return from_fx(module)
 
@@ -107,11 +110,13 @@ def _partition(translation: Translation, demand: Demand, trials: Trials) -> Part
 
 
 def _to_withhold(partition: Partition, translation: Translation) -> Iterator[tuple[Node, str]]:
+    """The library would do all of an operator, though a pattern had made it several products."""
+    products = Counter(each.origin for group in partition.groups for each in group.products)
     for group in partition.groups:
         _, verdict = partition.tried(group)
         if verdict.refusal:
             yield translation.node_of[group.members[0].origin], verdict.refusal
-        elif verdict.prefers_library:
+        elif verdict.prefers_library and products[group.products[0].origin] == 1:
             yield translation.node_of[group.products[0].origin], LIBRARY
 
 
@@ -122,7 +127,11 @@ def _spilled_attention(partition: Partition, translation: Translation) -> Iterat
         for product in group.products:
             scores, maker = first.setdefault(product.origin, (product, group))
             node, hint = translation.node_of[product.origin], translation.symbols.sizes.hint
-            if maker is not group and is_library_operator(node.target):
+            if (
+                maker is not group
+                and is_library_operator(node.target)
+                and "attention" in product.origin.op
+            ):
                 keys = max(hint(read.tensor.numel) for read in scores.reads)
                 if FEW_SCORES * hint(scores.numel) > keys:
                     yield node

@@ -12,6 +12,7 @@ from lowering.patterns import (  # noqa: F401
     maxima,
     races,
     samplers,
+    shared_features,
     sinks,
     sorts,
     sparse_products,

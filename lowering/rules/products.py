@@ -85,7 +85,13 @@ RULES_BY_NAME["transformers.grouped_mm_fallback.default"] = grouped_product
 
 @rule(aten.convolution.default)
 def pointwise_convolution(
-    b: Builder,
+    b: Builder, x: Operand, weight: Operand, bias: Operand | None, *window: Any
+) -> Operand:
+    check_pointwise(x, weight, bias, *window)
+    return times_channels(b, x, weight, bias)
+
+
+def check_pointwise(
     x: Operand,
     weight: Operand,
     bias: Operand | None,
@@ -95,14 +101,18 @@ def pointwise_convolution(
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
-) -> Operand:
+) -> None:
     if transposed or any(padding) or {groups, *stride, *weight.shape[2:]} != {1}:
         raise Refusal("only a 1x1 convolution is a plain product")
     if not x.dtype.is_floating_point or (bias and bias.dtype != x.dtype):
         raise Refusal("the types are not one floating-point type")
+
+
+def times_channels(b: Builder, x: Operand, weight: Operand, bias: Operand | None) -> Operand:
     points = b.reshape(x, (*x.shape[:2], product(x.shape[2:])))
     total = b.matmul(b.reshape(weight, weight.shape[:2]), points)
-    return b.reshape(total + b.unsqueeze(bias, 1).widened() if bias else total, b.result.shape)
+    total = total + b.unsqueeze(bias, 1).widened() if bias else total
+    return b.reshape(total, (*total.shape[:2], *x.shape[2:]))
 
 
 def _squared_norms(b: Builder, x: Operand) -> Operand:

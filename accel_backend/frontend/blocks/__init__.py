@@ -11,12 +11,12 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from accel_backend.frontend.blocks.alignment import PRODUCTS
-from accel_backend.frontend.blocks.editing import bytes_of, example, reached, shape_of
 from accel_backend.frontend.blocks.hoisting import hoist_gradients
 from accel_backend.frontend.blocks.region import region_of
 from accel_backend.frontend.blocks.tidying import loss_by_rows, without_round_trips
 from accel_backend.frontend.blocks.unrolling import BLOCK_BYTES, count_blocks, unroll
+from accel_backend.planning.alignment import PRODUCTS
+from accel_backend.planning.editing import bytes_of, example, reached, shape_of
 from accel_backend.torch_compat import aten
 
 Partition = Callable[[GraphModule, int], tuple[GraphModule, GraphModule]]

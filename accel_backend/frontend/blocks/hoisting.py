@@ -9,9 +9,9 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
-from accel_backend.frontend.blocks.editing import Editor, is_tensor, reached, shape_of
 from accel_backend.frontend.blocks.region import Region, region_of
 from accel_backend.frontend.blocks.unrolling import count_blocks
+from accel_backend.planning.editing import Editor, is_tensor, reached, shape_of
 from accel_backend.torch_compat import aten
 
 

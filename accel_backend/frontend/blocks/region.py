@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from accel_backend.frontend.blocks.alignment import Alignment, alignment, summed
-from accel_backend.frontend.blocks.editing import example, is_tensor, reached, shape_of
+from accel_backend.planning.alignment import Alignment, alignment, summed
+from accel_backend.planning.editing import example, is_tensor, reached, shape_of
 
 
 @dataclass

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from accel_backend.frontend.blocks.alignment import RESHAPES, is_same
-from accel_backend.frontend.blocks.editing import Editor, bytes_of, reached, shape_of
+from accel_backend.planning.alignment import RESHAPES, is_same
+from accel_backend.planning.editing import Editor, bytes_of, reached, shape_of
 from accel_backend.torch_compat import aten
 from lowering.rules.losses import MEAN, NONE
 

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from accel_backend.frontend.blocks.alignment import SHAPE_ARGUMENTS
-from accel_backend.frontend.blocks.editing import Editor, bytes_of, example, shape_of
 from accel_backend.frontend.blocks.region import Region
+from accel_backend.planning.alignment import SHAPE_ARGUMENTS
+from accel_backend.planning.editing import Editor, bytes_of, example, shape_of
 from accel_backend.torch_compat import aten, expression
 
 BLOCK_BYTES = 16 << 20
@@ -31,12 +31,12 @@ def count_blocks(region: Region) -> int:
 
 def unroll(region: Region, count: int) -> None:
     edit, members, results = Editor(region.scores), region.members, region.results
-    sizes = _Sizes(edit, region)
-    unit = sizes[sizes.unit]
+    shortest = expression(_unit(region))
+    unit = edit.size(shortest)
     bounds = [edit(operator.floordiv, edit(operator.mul, unit, i), count) for i in range(count + 1)]
     pieces: dict[Node, list[Node]] = {node: [] for node in results}
     for start, stop in pairwise([0, *bounds[1:-1], unit]):
-        block = _Block(edit, region, sizes, start, edit(operator.sub, stop, start))
+        block = _Block(edit, region, shortest, start, edit(operator.sub, stop, start))
         for node in members:
             if region.dims[node] is None:
                 pieces[node] = [block.added(node, *pieces[node])]
@@ -63,37 +63,9 @@ def _unit(region: Region) -> Any:
     return unit if all(share.is_integer for share in shares) else None
 
 
-class _Sizes:
-    """The nodes for dynamic sizes."""
-
-    def __init__(self, edit: Editor, region: Region) -> None:
-        self._edit = edit
-        self.unit = _unit(region)
-        self._nodes = {
-            expression(size): node
-            for node in reversed(region.scores.graph.nodes)
-            if isinstance(size := node.meta.get("val"), torch.SymInt) and node not in region.dims
-        }
-
-    def __getitem__(self, size: Any) -> Any:
-        return self._node(expression(size))
-
-    def share(self, size: Any, units: Any) -> Any:
-        """What so many units are of a dimension of this size."""
-        each = self._node(expression(size) / expression(self.unit))
-        return self._edit(operator.mul, units, each)
-
-    def _node(self, size: Any) -> Any:
-        if size.is_Integer or size in self._nodes:
-            return self._nodes.get(size) or int(size)
-        first, rest = size.as_two_terms()
-        op = operator.mul if size.is_Mul else operator.add
-        return self._edit(op, self._node(first), self._node(rest))
-
-
 class _Block:
-    def __init__(self, edit: Editor, region: Region, sizes: _Sizes, start: Any, units: Any) -> None:
-        self._edit, self._region, self._sizes = edit, region, sizes
+    def __init__(self, edit: Editor, region: Region, unit: Any, start: Any, units: Any) -> None:
+        self._edit, self._region, self._unit = edit, region, unit
         self._start, self._units = start, units
         self._made: dict[Node, Node] = {}
         self._slices: dict[tuple[Node, int], Node] = {}
@@ -103,7 +75,7 @@ class _Block:
         place, dim = SHAPE_ARGUMENTS.get(node.target), self._region.dims[node]
         if place is not None and dim is not None:
             args[place] = list(args[place])
-            args[place][dim] = self._sizes.share(shape_of(node)[dim], self._units)
+            args[place][dim] = self._share(shape_of(node)[dim], self._units)
         self._made[node] = self._edit.copy(node, args, kwargs)
         return self._made[node]
 
@@ -126,9 +98,13 @@ class _Block:
         args, kwargs = map_arg((node.args, node.kwargs), block_of)
         return list(args), kwargs
 
+    def _share(self, size: Any, units: Any) -> Any:
+        """What so many units are of a dimension of this size."""
+        return self._edit(operator.mul, units, self._edit.size(expression(size) / self._unit))
+
     def _slice(self, source: Node, dim: int) -> Node:
         """`narrow` has no rule, so no kernel knows where its block starts, and all share one."""
         if (source, dim) not in self._slices:
-            span = (self._sizes.share(shape_of(source)[dim], n) for n in (self._start, self._units))
+            span = (self._share(shape_of(source)[dim], n) for n in (self._start, self._units))
             self._slices[source, dim] = self._edit(aten.narrow.default, source, dim, *span)
         return self._slices[source, dim]

@@ -1,15 +1,18 @@
 """Small tools for editing a traced graph, whose nodes have fake tensors as their `val`."""
 
+import operator
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import networkx as nx
+import sympy
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from accel_backend.torch_compat import must_run_in_order, traced_range
+from accel_backend.torch_compat import aten, expression, must_run_in_order, traced_range
 
 
 def shape_of(node: Node) -> tuple[Any, ...]:
@@ -49,9 +52,7 @@ class Editor:
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Arithmetic on numbers alone is done at once."""
-        given, named = map_arg((args, kwargs), lambda node: node.meta["val"])
-        with self._mode:
-            result = op(*given, **named)
+        result = self._traced(op, args, kwargs)
         if isinstance(result, int):
             return result
         with self._graph.inserting_before(self._model):
@@ -64,6 +65,41 @@ class Editor:
         node = self(original.target, *args, **kwargs)
         node.meta["stack_trace"] = original.meta.get("stack_trace")
         return node
+
+    def contiguous(self, x: Node) -> Node:
+        is_so = x.meta["val"].is_contiguous()
+        return x if is_so else self(aten.clone.default, x, memory_format=torch.contiguous_format)
+
+    def reshape(self, x: Node, shape: list[Any]) -> Node:
+        return self(aten.view.default, self.contiguous(x), shape)
+
+    def has_size(self, size: sympy.Expr) -> bool:
+        is_sum = size.is_Add or size.is_Mul or (size.is_Pow and size.exp.is_positive)
+        is_made = is_sum and all(map(self.has_size, size.args))
+        return bool(size.is_Integer or size in self._sizes or is_made)
+
+    def size(self, size: Any) -> Any:
+        """The number or the node for an expression of sizes."""
+        if isinstance(size, int) or size.is_Integer or size in self._sizes:
+            return self._sizes.get(size) or int(size)
+        parts = (size.base, size / size.base) if size.is_Pow else size.as_two_terms()
+        return self(operator.add if size.is_Add else operator.mul, *map(self.size, parts))
+
+    def retrace(self, node: Node) -> None:
+        """After the layout of an operand has changed."""
+        node.meta["val"] = self._traced(node.target, node.args, node.kwargs)
+
+    def _traced(self, op: Any, args: Any, kwargs: Any) -> Any:
+        given, named = map_arg((args, kwargs), lambda node: node.meta["val"])
+        with self._mode:
+            return op(*given, **named)
+
+    @cached_property
+    def _sizes(self) -> dict[Any, Node]:
+        """The first node that has each dynamic size."""
+        later = reached([self._model], lambda node: node.users)
+        sizes = ((x.meta.get("val"), x) for x in reversed(self._graph.nodes) if x not in later)
+        return {expression(size): node for size, node in sizes if isinstance(size, torch.SymInt)}
 
     def finish(self, replaced: Iterable[Node], keeps_order: bool = False) -> None:
         """Erases those of the replaced that have no users. The new nodes may keep their order."""

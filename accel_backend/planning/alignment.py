@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from accel_backend.frontend.blocks.editing import is_tensor, shape_of
+from accel_backend.planning.editing import is_tensor, shape_of
 from accel_backend.torch_compat import aten, expression, is_random
 
 Alignment = dict[Node, int]  # the dimension that is cut, for each operand that is not used whole
@@ -18,11 +18,11 @@ SHAPE_ARGUMENTS = {
     **dict.fromkeys((aten.slice_backward.default, aten.select_backward.default), 1),
     **dict.fromkeys((aten.zeros.default, aten.full.default), 0),
 }
-_REGROUPING = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
+REGROUPING = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _ELEMENTWISE = (
     *(aten._to_copy.default, aten.alias.default, aten.detach.default, aten.expand.default),
     *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
-    aten.masked_fill.Scalar,
+    *(aten.masked_fill.Scalar, aten.empty_like.default),
 )
 # The place of the argument that names the one dimension along which elements meet.
 _ALONG = {
@@ -38,6 +38,8 @@ PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 def alignment(node: Node, dim: int) -> Alignment | None:
     """For a result that is cut along `dim`. None if its blocks are not independent."""
     op: Any = node.target
+    if op in (aten.native_layer_norm.default, aten.split.Tensor):
+        return _of_several(node, dim)
     if node.op != "call_function" or not is_tensor(node) or _is_one(shape_of(node)[dim]):
         return None
     tensors, ndim = list(filter(is_tensor, node.all_input_nodes)), len(shape_of(node))
@@ -82,6 +84,15 @@ def _broadcast(tensors: list[Node], from_end: int) -> Alignment:
     return {x: len(shape_of(x)) + from_end for x in present if not _is_one(shape_of(x)[from_end])}
 
 
+def _of_several(node: Node, dim: int) -> Alignment | None:
+    """For an operator whose results are all cut alike."""
+    args: Any = node.args
+    ndim = len(shape_of(args[0]))
+    if node.target is aten.split.Tensor:
+        return {args[0]: dim} if dim != (*args, 0)[2] % ndim else None
+    return {args[0]: dim} if dim < ndim - len(args[1]) else None
+
+
 def _of_product(node: Node, from_end: int) -> Alignment | None:
     args: Any = node.args
     *bias, left, right = args
@@ -103,7 +114,7 @@ def _source_dim(node: Node, dim: int) -> int | None:
         source, reduced = shape_of(args[0]), _reduced(node)
         keeps = len(source) == len(shape)
         return [each for each in range(len(source)) if keeps or each not in reduced][dim]
-    if op in _REGROUPING:  # the same share of both, if as many elements come before
+    if op in REGROUPING:  # the same share of both, if as many elements come before
         source, before = shape_of(args[0]), math.prod(shape[:dim])
         alike = (d for d in range(len(source)) if is_same(math.prod(source[:d]), before))
         return next((d for d in alike if not _is_one(source[d])), None)
