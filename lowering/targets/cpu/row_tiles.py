@@ -1,6 +1,7 @@
 """How many rows a task takes, and how much of them at a time, in a kernel without a product."""
 
 import math
+import sys
 
 from lowering.ir import Axis, Carry, Kernel, Load, Stage, walk, without
 from lowering.schedule import Indexing
@@ -31,18 +32,34 @@ def row_tiles(
     wanted = _wanted(kernel, heavy, per_row, costs, machine)
     # Tasks that gather from the same part of a table follow one another, while it is in the cache.
     shared = {
-        axis for bundle in heavy for table in tables(bundle, costs) for axis in table.index.strides
+        axis: _cached_rows(table, axis, costs, machine)
+        for bundle in heavy
+        for table in tables(bundle, costs)
+        for axis in table.index.strides
     }
     rows = sorted(kernel.rows, key=lambda axis: not (axis.is_part or axis in shared))
     tiles = dict.fromkeys(rows, 1)
     free = sorted((a for a in reversed(rows) if not a.is_part), key=lambda axis: axis not in wanted)
-    tiles |= {axis: _even(axis, wanted.get(axis, 1), costs) for axis in free}
+
+    def tile(axis: Axis, most: int) -> int:
+        return _even(axis, min(most, shared.get(axis, most)), costs)
+
+    tiles |= {axis: tile(axis, wanted.get(axis, 1)) for axis in free}
     for axis in free:
         room = TASK_ELEMENTS // (per_row * math.prod(tiles.values()))
-        tiles[axis] = _even(axis, tiles[axis] * max(room, 1), costs)
+        tiles[axis] = tile(axis, tiles[axis] * max(room, 1))
     if free and any(scatter.over for scatter in kernel.scatters):
         tiles[free[0]] = _shared_out(free[0], tiles, costs, machine)
     return tiles
+
+
+def _cached_rows(table: Load, axis: Axis, costs: Costs, machine: Machine) -> int:
+    """Of the table, if each line is looked up again by later tasks. Otherwise any number."""
+    row_bytes = abs(costs.estimate(table.index.stride(axis))) * table.dtype.itemsize
+    lookups = costs.volume(without(table.axes, table.index.strides))
+    fitting = machine.cache_bytes // 2 // row_bytes
+    is_reused = fitting and lookups * CACHE_LINE * table.dtype.itemsize > 2 * row_bytes
+    return 1 << fitting.bit_length() - 1 if is_reused else sys.maxsize
 
 
 def _shared_out(axis: Axis, tiles: dict[Axis, int], costs: Costs, machine: Machine) -> int:

@@ -267,5 +267,6 @@ def _along(
     fields = without(packed_fields(large, over), [lane])
     is_short = depth <= 8 * costs.lanes  # so that adding up the lanes weighs more
     is_light = is_short and len(large) == 1 and isinstance(large[0], Load)
+    is_light = is_light and not large[0].indices[0].lookups
     height = 2 * STREAMS if is_light else STREAMS if len(large) <= 2 else STREAMS // 2
     return Thin(large, small, rows, lane, ending_with(without(over, fields), lane), fields, height)
