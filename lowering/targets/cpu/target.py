@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import torch
+
 from lowering.ir import Buffer, Dot, Kernel, Value, volume
 from lowering.ir.dtypes import Number
 from lowering.loops import build_loops
+from lowering.passes.broadcast import unbroadcast
 from lowering.schedule import Schedule
 from lowering.sizes import Sizes, is_static, product
 from lowering.targets.base import Target, provenance
@@ -14,6 +17,7 @@ from lowering.targets.cpu.printer import Printer
 from lowering.targets.cpu.product.codes import settle_codes
 from lowering.targets.cpu.product.factors import settle_factors
 from lowering.targets.cpu.product.packing import can_pack
+from lowering.targets.cpu.product.plan import unit_axes
 from lowering.targets.cpu.schedule import CpuSchedule, fusion_limits, schedule_kernel
 from lowering.targets.cpu.text import c_size, element_name
 from lowering.templates import environment
@@ -44,10 +48,15 @@ class CpuTarget(Target):
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
         dot = kernel.dots[0]  # any other is its sibling
         sides = (dot.left_axes, dot.right_axes, dot.over)
-        is_large = all(sizes.hint(volume(axes)) >= LARGE_PRODUCT for axes in sides)
+        lengths = [sizes.hint(volume(axes)) for axes in sides]
+        is_large = min(lengths) >= LARGE_PRODUCT
         is_usual = type(dot) is Dot and not dot.groups
         if not is_usual or any(can_pack(factor, dot) for factor in dot.factors):
             return False
+        if dot.left.dtype == torch.float32 and self.machine.vector_bytes >= 32:
+            # Ours are as fast, and join runs of kernels, except as a weight's gradient is laid out.
+            is_across = all(unit_axes(unbroadcast(x)).isdisjoint(dot.over) for x in dot.factors)
+            is_large &= is_across and max(lengths) == lengths[-1]
         return is_large and dot.left.dtype in self.machine.library_types
 
     def emit(self, schedule: Schedule, name: str) -> str:

@@ -29,6 +29,7 @@ class ProductPlan:
     tile_rows: int | None = None  # None for all
     tile_columns: int | None = None
     tile_depth: int | None = None  # along the first axis of the depth
+    stretch: int | None = None  # steps of a strip that the first-level cache keeps for all rows
     keeps_panel: bool = True  # whole in depth, for the next tile
     form: Form = Form.PLAIN
     is_narrow: bool = False  # the scalars lie along few rows, so the depth takes short steps too

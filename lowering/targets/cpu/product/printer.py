@@ -77,6 +77,8 @@ class ProductPrinter(LookupPrinter):
             "column_stride": c_size(panel.address.stride(column)),
             "depth": c_size(product(valid_along(panel, axis) for axis in stepped_axes(dot))),
         }
+        if plan.stretch:
+            fields["stretch"] = str(plan.stretch)
         if multiply.resumes:
             fields["resumes"] = f"{c_size(sum(multiply.resumes))} > 0"
         if dot.groups:  # tiles start at whole vectors

@@ -18,6 +18,7 @@ FEW_ROWS = 32  # with which copying the other factor would be most of the work
 NARROW = 16  # rows whose scalars are read where they lie, a step of the depth in each line
 SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
 DEEPEST_SHALLOW = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
+NEAREST = 16 << 10  # bytes of a strip that stay in the first-level cache
 ROWS, COLUMNS = 96, 256  # of a tile, whose sums then stay near the first-level cache
 ROW_STEP = 48  # whole blocks of any height, and whole vectors if the sums are turned round
 
@@ -127,6 +128,7 @@ class Tiler:
         is_far = self.costs.volume(plan.scalars.axes) > self.cache // 2
         return replace(
             plan,
+            stretch=self._stretch(plan),
             has_strips=has_strips or bool(self.dot.groups),
             fetches_result=self.costs.volume(self.dot.axes) > self.cache,
             fetches_panel=isinstance(plan.panel, Strips) or (is_spilt and not plan.term.entries),
@@ -152,7 +154,25 @@ class Tiler:
             return 6, min(vectors, CACHE_LINE // self.machine.vector_bytes)
         if isinstance(self.dot, BitCount):  # which needs registers to count in
             return (4, 2) if vectors > 1 else (8, 1)
+        # With 16 registers this block takes the fewest loads, and leaves none for other terms.
+        is_wide = vectors % 3 == 0 or (vectors >= 12 and not self.dot.groups)
+        if self.machine.registers < 32 and is_wide and self._is_plain_floats(plan):
+            return 4, 3
         return register_block(self.machine, vectors, plan.rows)
+
+    def _is_plain_floats(self, plan: ProductPlan) -> bool:
+        is_plain = plan.form is Form.PLAIN and not plan.special_term
+        return is_plain and self.dot.dtype.is_floating_point
+
+    def _stretch(self, plan: ProductPlan) -> int | None:
+        rows = plan.tile_rows or self.costs.volume([plan.rows])
+        if rows <= FEW_ROWS or not self._is_plain_floats(plan):
+            return None
+        steps = NEAREST // (self._strip(plan) * self.dot.dtype.itemsize)
+        is_short = steps < plan.term.stretch and self.sizes.at_most(
+            volume(self.dot.over), DEEPEST_SHALLOW
+        )
+        return steps if is_short else None
 
     def _strip(self, plan: ProductPlan) -> int:
         return plan.block[1] * self.costs.lanes

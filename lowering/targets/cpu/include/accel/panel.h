@@ -22,6 +22,7 @@ typedef struct {
     i64 panel_stride;   // from one step to the next
     i64 column_stride;  // 1 for rows. A strip starts at its first column times this.
     i64 depth;
+    i64 stretch;  // of the depth, if it is shorter than the terms need
     bool is_run;  // of a grouped product, whose strips are one vector wide
     i64 skew;     // how far into a vector the run starts
     const char *result;  // where the sums are bound for, if that is to be asked for early

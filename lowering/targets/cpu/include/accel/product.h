@@ -98,7 +98,8 @@ INLINE void P(strip)(const product p, streams ahead, i64 rows, const int height,
 // `p.depth` counts steps here.
 INLINE void P(stretches)(const product p, i64 rows, i64 column, i64 columns, const int height,
                          const int vectors, const int width) {
-    const i64 count = (p.depth + STRETCH - 1) / STRETCH, within = p.is_run ? 0 : column % width;
+    const i64 longest = p.stretch ? p.stretch : STRETCH;
+    const i64 count = (p.depth + longest - 1) / longest, within = p.is_run ? 0 : column % width;
     const i64 stretch = ((p.depth + count - 1) / count + TURN - 1) / TURN * TURN;
     const FACTOR *panel = (const FACTOR *)p.panel + (column - within) * p.column_stride + within;
     for (i64 done = 0; done < p.depth; done += stretch) {
@@ -132,8 +133,9 @@ INLINE void P(multiply)(product p, i64 rows, i64 columns, const int height, cons
         P(stretches)(in_steps, rows, column, columns, height, 2, width);
         column += 2 * LANES;
     }
-    if (vectors > 1 && column < columns)  // taller, to have enough sums in flight
-        P(stretches)(in_steps, rows, column, columns, height == 6 ? 12 : height, 1, width);
+    const bool is_low = height * vectors == 12 || height == 6;  // for enough sums to be in flight
+    if (vectors > 1 && column < columns)
+        P(stretches)(in_steps, rows, column, columns, is_low ? 12 : height, 1, width);
 #ifdef MEND
     MEND(p, rows, columns);
 #endif
