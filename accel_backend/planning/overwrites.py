@@ -14,7 +14,7 @@ from accel_backend.planning.partition import Group, Partition, Step
 from accel_backend.planning.translate import Translation, owner
 from accel_backend.planning.trials import Candidate, Trials
 from accel_backend.torch_compat import is_view
-from lowering.ir import InRange, Patch, Tensor
+from lowering.ir import InRange, Tensor
 from lowering.refusal import Refusal
 from lowering.rules import Builder, Layout, Operand
 
@@ -75,7 +75,7 @@ class Overwrites:
         source, translation = self._inputs[copied_to(node)], self._translation
         loaded = (x for x in candidate.tensors if translation.node_of[x.origin] is source)
         old = next(loaded, None) or translation.from_memory(source, candidate.target)
-        if isinstance(new.body, Patch) or _layout(old) != _layout(new):
+        if new.is_patch or _layout(old) != _layout(new):
             raise Refusal("it is not a plain result, laid out as the input is")
         device = translation.device_of(new.origin)
         if device != translation.device_of(old.origin):

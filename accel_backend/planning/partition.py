@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, pairwise
+from itertools import pairwise
 
 import networkx as nx
 from torch.fx import Node
@@ -12,17 +12,17 @@ from torch.fx import Node
 from accel_backend.planning.chains import Chain, chain_to
 from accel_backend.planning.dependencies import Dependencies
 from accel_backend.planning.liveness import Demand
+from accel_backend.planning.merge_order import first_groups, in_turn
 from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Candidate, Trials, Verdict
-from accel_backend.planning.units import Units, is_total
+from accel_backend.planning.units import Units
 from accel_backend.torch_compat import must_run_in_order, mutates
-from lowering.ir import Const, Dot, Origin, Patch, Reduce, Tensor, volume
+from lowering.ir import Dot, Origin, Tensor, volume
 from lowering.refusal import Refusal
 from lowering.targets.base import Target
 
 MOST_BETWEEN = 4  # groups that a merge takes in because they lie between its two ends
 MOST_IN_CHAIN = 12  # the same, between the scores of a softmax and the product that it weighs
-MOST_COUNTERS = 32  # in one kernel
 
 
 @dataclass(eq=False)
@@ -73,22 +73,11 @@ class Partition:
             self._readers[source].append(unit)
         chains = list(self._chains())
         self._dependencies = self._connect(demand, chains)
-        edges = [(source, unit) for source, unit in edges if source is not unit.overwrites]
-        edges.sort(key=lambda edge: -self._sizes.hint(edge[0].numel))  # the most traffic first
-        products = [edge for edge in edges if isinstance(edge[0].stage, Dot)]
-        of_products = {unit for _, unit in products}
-        totals = [edge for edge in edges if is_total(edge[1]) and edge[1] not in of_products]
-        later = {*products, *totals}
-        others = [edge for edge in edges if edge not in later]
         for chain in chains:
             self._try_chain(chain)
-        # Groups that have grown are asked again. Products wait until their readers are one group.
-        for source, unit in (*others, *others, *products, *totals, *totals):
-            self._try_merge(source, unit)
-        # A long result of a reduction can stream into its reader only once its product has joined.
-        for source, unit in others:
-            if isinstance(source.stage, Reduce) and self._group_of[source].products:
-                self._try_merge(source, unit)
+        mergeable = ((source, unit) for source, unit in edges if source is not unit.overwrites)
+        for edge in in_turn(mergeable, self._sizes, lambda x: bool(self._group_of[x].products)):
+            self._try_merge(*edge)
         self.steps: list[Step] = self._dependencies.in_order()
         self.groups = [step for step in self.steps if isinstance(step, Group)]
 
@@ -118,28 +107,11 @@ class Partition:
         return group.tried
 
     def _one_group_each(self) -> dict[Tensor, Group]:
-        """The values and the positions of a topk are one piece of work."""
-        together: dict[object, list[Tensor]] = defaultdict(list)
-        counters = count()
-        for unit in filter(self._units.__contains__, self._units.order):
-            together[unit.stage or self._batch(unit, counters) or unit].append(unit)
-        groups: dict[Tensor, Group] = {}
-        for members in together.values():
-            target = self._translation.target_for(self._translation.device_of(members[0].origin))
-            groups |= dict.fromkeys(members, Group(tuple(members), target))
+        groups, translation = dict[Tensor, Group](), self._translation
+        for members in first_groups(self._units, self._roots, translation):
+            target = translation.target_for(translation.device_of(members[0].origin))
+            groups |= dict.fromkeys(members, Group(members, target))
         return groups
-
-    def _batch(self, unit: Tensor, counters: Iterator[int]) -> object:
-        """An optimiser counts steps for each parameter, which is not worth a launch for each."""
-        node = self._node(unit)
-        is_counter = unit in self._roots and node.meta["operation"].copied_to and not unit.shape
-        if is_counter and all(self._is_given(read.tensor) for read in unit.reads):
-            device = self._translation.device_of(unit.origin)
-            return device, self._translation.epoch[node], next(counters) // MOST_COUNTERS
-        return None
-
-    def _is_given(self, tensor: Tensor) -> bool:
-        return isinstance(tensor.body, Const) or self._node(tensor).op == "placeholder"
 
     def _connect(self, demand: Demand, chains: Iterable[Chain]) -> Dependencies:
         graph = nx.DiGraph()
@@ -228,9 +200,6 @@ class Partition:
             operands = (members - chained) & sources[product].keys()
             if not all(_is_read_once(operand, product) for operand in operands):
                 raise Refusal("a product would compute its operand again for each tile")
-        for patch in (member for member in members if isinstance(member.body, Patch)):
-            if patch.overwrites in members or not members.isdisjoint(self._readers[patch]):
-                raise Refusal("a scatter works on a tensor in memory")
         if members & self._units.folded and not all(x.origin.is_frozen for x in members):
             raise Refusal("what follows from frozen weights alone is computed once")
         for costly in (members - chained) & self._units.hoisted:

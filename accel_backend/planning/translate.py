@@ -20,7 +20,7 @@ from accel_backend.torch_compat import (
     mutates,
     operator_name,
 )
-from lowering.ir import Axis, Origin, Patch, Read, Tensor
+from lowering.ir import Axis, Origin, Read, Tensor
 from lowering.ir.dtypes import NAMES
 from lowering.patterns import PATTERNS, Match
 from lowering.refusal import Refusal
@@ -144,7 +144,7 @@ class Translation:
         elif first in self.lowered and len(first.users) == 1 and self.epoch[first] == self._now:
             tensor, uses = self.lowered[first], list[Node]()
             map_arg((node.args, node.kwargs), uses.append)
-            if isinstance(getattr(tensor, "body", None), Patch) and uses.count(first) == 1:
+            if isinstance(tensor, Tensor) and tensor.is_patch and uses.count(first) == 1:
                 b.spare = tensor
 
     def _apply(self, node: Node, b: Builder, target: Target) -> Any:
@@ -208,9 +208,10 @@ class Translation:
                 raise Refusal(NOT_DENSE)
             self.refusals[node] = NOT_DENSE
             return x.tensor
-        if x.tensor.origin is b.origin and x.tensor.strides == layout.strides and _is_patch(x):
+        is_own, is_patch = x.tensor.origin is b.origin, x.tensor.is_patch
+        if is_own and is_patch and x.tensor.strides == layout.strides:
             return x.tensor
-        if x.tensor.origin is not b.origin or x.tensor.strides is not None or _is_patch(x):
+        if not is_own or is_patch or x.tensor.strides is not None:
             x = b.expand(x, x.shape)  # a result is new memory, even if it equals an argument
         x.tensor.strides = layout.strides
         return x.tensor
@@ -268,10 +269,6 @@ NO_RULE = "it has no rule"
 DRAW = "it draws eager's random numbers"
 IN_PLACE = "it writes in place, which only eager does"
 NOT_DENSE = "its result does not fill a block of memory"
-
-
-def _is_patch(x: Operand) -> bool:
-    return isinstance(x.tensor.body, Patch)
 
 
 def owner(node: Node) -> Node:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import networkx as nx
 
 from accel_backend.planning.frozen import is_worth_keeping
-from lowering.ir import OPS, Dot, Map, Patch, Read, Tensor
+from lowering.ir import OPS, Dot, Map, Read, Tensor
 from lowering.sizes import Sizes
 
 MOST_INLINED = 48  # operators that one unit takes in
@@ -59,7 +59,7 @@ class Units:
                     self.folded.add(tensor)
                 if (
                     tensor.stage
-                    or isinstance(tensor.body, Patch)
+                    or tensor.is_in_memory
                     or tensor in self.folded
                     or tensor in self.hoisted
                     or (_looks_up(tensor) and any(map(is_total, users)))
@@ -87,7 +87,7 @@ class Units:
         reduced = {r.tensor for t in self.order if t.stage and not _is_product(t) for r in t.reads}
         recipes: dict[Tensor, set[Tensor]] = {}  # what is loaded or computed at the full size
         for tensor in self.order:
-            if _is_in_memory(tensor) or tensor.stage or _is_costly(tensor):
+            if tensor.is_in_memory or tensor.stage or _is_costly(tensor):
                 continue
             recipe = {tensor} if _computes(tensor) else set()
             for source in (read.tensor for read in tensor.reads):
@@ -95,7 +95,7 @@ class Units:
                     recipe |= recipes.get(source, {source})
             loaded = [t for t in recipe if t is not tensor and t not in recipes]
             most = 1 + MOST_REPEATED if loaded else MOST_REPEATED_UNLOADED
-            is_at_hand = all(_is_in_memory(t) or t in reduced for t in loaded)
+            is_at_hand = all(t.is_in_memory or t in reduced for t in loaded)
             if len(recipe) <= most and len(loaded) <= 1 and is_at_hand:
                 recipes[tensor] = recipe
         return set(recipes)
@@ -123,7 +123,7 @@ class Units:
         while pending:
             tensor = pending.pop()
             is_small = self._is_small(tensor, operand)
-            if tensor in seen or _is_in_memory(tensor) or tensor in self._roots or is_small:
+            if tensor in seen or tensor.is_in_memory or tensor in self._roots or is_small:
                 continue
             seen.add(tensor)
             if tensor.stage or _is_costly(tensor) or sum(map(_effort, seen)) > MOST_IN_PRODUCT:
@@ -146,10 +146,6 @@ def _dependencies_first(roots: Iterable[Tensor]) -> list[Tensor]:
 def is_total(tensor: Tensor) -> bool:
     """As a mean loss is. Whatever shares its kernel has no rows left to work on apart."""
     return bool(tensor.stage) and tensor.numel == 1
-
-
-def _is_in_memory(tensor: Tensor) -> bool:
-    return tensor.body is None or isinstance(tensor.body, Patch)
 
 
 def _is_view(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, Index
-from lowering.ir.values import Buffer, Const, Result, Scan, Stage, Value, walk
+from lowering.ir.values import Buffer, Cast, Const, Result, Scan, Stage, Value, walk
 from lowering.sizes import Size, contiguous_strides, product
 
 
@@ -79,10 +79,31 @@ class Tensor:
         return self.element.number if isinstance(self.element, Const) else None
 
     @property
+    def is_patch(self) -> bool:
+        return isinstance(self.body, Patch)
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether its elements can only be loaded, and never computed where they are read."""
+        return self.body is None or self.is_patch
+
+    @property
     def overwrites(self) -> Tensor | None:
         """The tensor whose memory this one takes over."""
         base = self.body.base if isinstance(self.body, Patch) else None
         return base.tensor if isinstance(base, Read) else None
+
+    def is_repeated(self, dim: int) -> bool:
+        """Whether it is plain to see that all the slices along `dim` are the same."""
+        axis, body = self.axes[dim], self.body
+        if axis.size == 1 or body is None:
+            return axis.size == 1 or self.buffer.strides[dim] == 0
+        body = body.value if isinstance(body, Cast) else body
+        if not isinstance(body, Read):
+            return isinstance(body, Const)
+        moved = [d for d, index in enumerate(body.index) if axis in index.axes]
+        is_reshaped = body.shape != body.tensor.shape
+        return all(not is_reshaped and body.tensor.is_repeated(d) for d in moved)
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:

@@ -40,6 +40,7 @@ from lowering.sizes import Size, Sizes, contiguous_strides, product
 
 MOST_VALUES = 400
 MOST_NESTED = 8  # loads whose addresses each depend on the last
+IN_MEMORY = "a scatter works on a tensor in memory"
 Position = tuple[Index, ...]
 # Work on one value, which yields each element that it needs and is sent it. Plain recursion would
 # outgrow Python's stack on a long chain of operators.
@@ -127,6 +128,8 @@ class _Attempt:
         return Store(tensor.buffer, offset, self._built(self._element(tensor, position)))
 
     def _scatter(self, tensor: Tensor, patch: Patch) -> Scatter:
+        if (base := tensor.overwrites) and base.body is not None and not self.is_loaded(base):
+            raise Refusal(IN_MEMORY)
         at = {axis: self.classes.position(axis) for axis in patch.along}
 
         def built(value: Value) -> Value:
@@ -168,6 +171,8 @@ class _Attempt:
             self.nesting[value] = 1 + max(before, default=0)
             if self.nesting[value] > MOST_NESTED:
                 raise Refusal(f"a kernel has at most {MOST_NESTED} lookups in a chain")
+        elif tensor.is_in_memory:
+            raise Refusal(IN_MEMORY)
         else:
             if tensor.stage:
                 value = yield from self._read_stage(tensor, tensor.stage, position)

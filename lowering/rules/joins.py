@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from lowering.ir import Cast, Const, Iota, Read, Tensor
+from lowering.ir import Const, Iota
 from lowering.ir.values import UNSET
 from lowering.refusal import Refusal
 from lowering.rules.builder import Builder, replaced
@@ -82,18 +82,6 @@ def _written(
     return b.scatter(x, piece.shape, dims, piece, is_distinct=True)
 
 
-def _is_repeated(tensor: Tensor, dim: int) -> bool:
-    """Whether it is plain to see that all the slices along `dim` are the same."""
-    axis, body = tensor.axes[dim], tensor.body
-    body = body.value if isinstance(body, Cast) else body
-    if axis.size == 1 or (isinstance(body, Const | Read) and axis not in body.axes):
-        return True
-    if not isinstance(body, Read) or body.shape != body.tensor.shape:
-        return False
-    moved = [d for d, index in enumerate(body.index) if axis in index.axes]
-    return all(_is_repeated(body.tensor, d) for d in moved)
-
-
 def _stacked(b: Builder, pieces: Sequence[Operand], dim: int) -> Operand:
     """A select along a new axis, which keeps every index affine."""
     number = b.places(len(pieces), pieces[0].ndim - dim)
@@ -113,7 +101,7 @@ def _join_uneven(b: Builder, pieces: Sequence[Operand], dim: int) -> Operand:
     places = b.iota(total)
 
     def stretched(x: Operand, start: int) -> Operand:
-        if _is_repeated(x.tensor, dim):
+        if x.tensor.is_repeated(dim):
             return b.narrow(x, dim, 0, 1)
         nearest = (places - start).apply("maximum", 0).apply("minimum", x.shape[dim] - 1)
         return take(b, x, {dim: nearest})
@@ -145,7 +133,7 @@ def slice_scatter(
             return _written(b, x, source, {dim: (start, step)})
         phases = b.reshape(x, replaced(x.shape, dim, length, step))
         return _merged(b, select_scatter(b, phases, source, dim + 1, start), dim)
-    if length != x.shape[dim] and _is_repeated(source.tensor, dim):
+    if length != x.shape[dim] and source.tensor.is_repeated(dim):
         places = b.places(x.shape[dim], x.ndim - dim - 1)
         return b.where(places.apply("ge", start) & (places < end), b.narrow(source, dim, 0, 1), x)
     around = b.narrow(x, dim, 0, start), b.narrow(x, dim, end, normal(x.shape[dim] - end))

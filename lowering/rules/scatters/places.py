@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowering.ir import InRange, Positions, Read, Tensor
+from lowering.ir import InRange, Positions
 from lowering.refusal import Refusal
 from lowering.rules.builder import Builder, replaced
 from lowering.rules.indexing import checked
@@ -31,7 +31,7 @@ class Places:
         """As `gather` reads them. An index that was expanded is looked up once for its repeats."""
         shape = index.shape
         for other, size in enumerate(shape):
-            if size != 1 and _is_repeated(index.tensor, other):
+            if size != 1 and index.tensor.is_repeated(other):
                 index = b.narrow(index, other, 0, 1)
         return Places(shape, replaced(range(x.ndim), dim, checked(b, index, x, dim)))
 
@@ -93,15 +93,6 @@ def write(
 
 def filled(b: Builder, number: float, dtype: torch.dtype, shape: Sequence[Size]) -> Operand:
     return b.expand(b.scalar(number, dtype), shape)
-
-
-def _is_repeated(tensor: Tensor, dim: int) -> bool:
-    axis, body = tensor.axes[dim], tensor.body
-    if not isinstance(body, Read):
-        return body is None and tensor.buffer.strides[dim] == 0
-    moved = [d for d, index in enumerate(body.index) if axis in index.axes]
-    is_reshaped = body.shape != body.tensor.shape
-    return all(not is_reshaped and _is_repeated(body.tensor, d) for d in moved)
 
 
 def _are_distinct(places: Places) -> bool:
