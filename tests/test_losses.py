@@ -120,6 +120,32 @@ def test_a_batch_without_labels_has_no_gradient(small_blocks):
     assert in_blocks(check(fn, (*tensors, labels.fill_(-100)), target="ir", grad=True).plans[0])
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-3, 1e-3)
+
+
+def test_a_backward_that_is_not_linear_waits_for_its_tangent(small_blocks):
+    def fn(x, weight, bias, labels):
+        logits = Clipped.apply(F.linear(x, weight, bias).flatten(0, 1))
+        return F.cross_entropy(logits, labels.flatten()) * 3
+
+    assert in_blocks(check(fn, batches(), target="ir", grad=True).plans[1])
+
+
+def test_a_scatter_between_a_softmax_and_a_product_stays_in_memory(small_blocks):
+    def fn(x, weight, bias, labels):
+        logits = F.linear(x, weight)[:, :-1]  # whose gradient is written into zeros
+        return F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+
+    assert in_blocks(check(fn, batches(2, 270), target="ir", grad=True).plans[0])
+
+
 def test_logits_that_are_returned_stay_whole(small_blocks):
     def fn(x, weight, bias, labels):
         logits = F.linear(x, weight, bias).flatten(0, 1)

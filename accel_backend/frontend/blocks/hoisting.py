@@ -1,7 +1,7 @@
 """Finds the gradients of a scalar loss while its scores are at hand, which saves a product.
 
-A backward pass is linear in its tangents. If they reach the scores through one number, the forward
-pass can take that as 1, and the backward pass need only scale what comes out.
+If the tangents reach the scores through one number, and the work from there on is linear in it, the
+forward pass can take that number as 1, and the backward pass need only scale what comes out.
 """
 
 from collections.abc import Collection
@@ -9,6 +9,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
+from accel_backend.frontend.blocks.linearity import is_linear
 from accel_backend.frontend.blocks.region import Region, region_of
 from accel_backend.frontend.blocks.unrolling import count_blocks
 from accel_backend.planning.editing import Editor, is_tensor, reached, shape_of
@@ -67,7 +68,8 @@ def _linear_results(region: Region, one: Node) -> list[Node]:
     feeds = reached(region.dims, lambda node: node.all_input_nodes)
     gradients = sorted(changed & results)
     is_last = all(region.dims.keys().isdisjoint(node.users) for node in gradients)
-    return gradients if changed <= feeds and is_last else []
+    are_linear = all(is_linear(node, changed) for node in changed - {one})
+    return gradients if changed <= feeds and is_last and are_linear else []
 
 
 def _is_scalar(node: Node) -> bool:
