@@ -32,6 +32,7 @@ from lowering.ir.folds import Term, values_of
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import insert_broadcasts, without_broadcasts
 from lowering.passes.masks import masks_of
+from lowering.refusal import Refusal
 
 
 def lower_folds(
@@ -67,7 +68,8 @@ def gather_from_stages(value: Value) -> Value:
         return value
     if set(value.over).isdisjoint(value.value.axes):
         return value.value
-    assert isinstance(value.value, Map)
+    if not isinstance(value.value, Map):  # a fold of one element leaves that element as it is
+        raise Refusal("only the result of a stage can be read at other places")
     return value.value.map_parts(lambda operand: gather_from_stages(replace(value, value=operand)))
 
 

@@ -120,3 +120,10 @@ def test_variance_far_from_zero(target):
 def test_std_keeps_eagers_range_on_the_cpu():
     x = torch.randn(2, 50) * torch.tensor([[1e22], [1e-26]])
     check(lambda x: x.std(1).log(), (x,), target="cpu")
+
+
+def test_a_fold_of_one_element_that_is_read_at_other_places():
+    def fn(x, at):
+        return x.logsumexp(1, keepdim=True).flip(2) + x.softmax(1).gather(2, at)
+
+    check(fn, (torch.randn(3, 1, 8), torch.randint(8, (3, 1, 8))), target="loops")
