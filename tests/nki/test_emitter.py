@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lowering.targets.nki import planning
-from tests.nki.kernels import CONDITIONS, INF, NAN, awkward, check, conditions, whole
+from tests.nki.kernels import CONDITIONS, INF, NAN, awkward, check, conditions, whole, wide
 
 
 def coin(*shape):
@@ -30,6 +30,14 @@ def mixed_layouts():
 
 def down_the_columns():
     return (lambda x: (x - x.amax(0)) * 2), awkward(300, 130)
+
+
+def every_third_element():
+    return (
+        (lambda x, y: x[..., 1::3] * y[:, 2]),
+        awkward(530, 3, 120),
+        wide(40, 5, dtype=torch.int32),
+    )
 
 
 def reductions():
@@ -111,7 +119,7 @@ def deep_product():
 
 
 PROGRAMS = [
-    down_the_columns,
+    *(down_the_columns, every_third_element),
     *(select_with_broadcasts, long_vector, mixed_layouts, reductions, reduction_broadcast_back),
     *(topk_from_both_ends, topk_over_two_axes, topk_of_groups, few_long_rows, whole_tensor),
     *(lookups, product_into_topk, batched_product_into_max, deep_product),
@@ -186,7 +194,7 @@ def test_float16_matmul_with_a_transposed_left_operand():
 
 
 def test_a_product_too_deep_for_sbuf_is_summed_in_pieces():
-    report = check(lambda a, b: a.T @ b, whole(50_001, 128), whole(50_001, 3), exact=True)
+    report = check(lambda a, b: a.T @ b, whole(50_001, 128), whole(50_001, 128), exact=True)
     assert "for d0_tile in" in report.kernels[0].source
 
 

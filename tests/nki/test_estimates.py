@@ -1,7 +1,10 @@
 """The workloads at full size, by the cost model. Nothing here is timed."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from benchmarks import neuron, neuron_recordings
@@ -16,6 +19,39 @@ from tests.nki.kernels import check, conditions, explain, whole
 
 # AWS's fully optimised tutorial matmul, by `python -m benchmarks.neuron compare`.
 AWS_MATMUL_SECONDS = 245.3e-6
+# Its `rotational_topk` by the same command, for rows, their length and k.
+AWS_TOPK_SECONDS = {
+    (8, 4096, 64): 39.8e-6,
+    (8, 32768, 256): 141.5e-6,
+    (16, 65536, 128): 184.3e-6,
+    (1, 151936, 2048): 2483.8e-6,
+}
+
+
+def sampler(logits):
+    best, tokens = (logits / 0.7).topk(50)
+    return best.softmax(-1), tokens
+
+
+def penalised(logits, history):
+    return logits.scatter(1, history, logits.gather(1, history) * 0.8).topk(40)
+
+
+F32, BF16, I64 = torch.float32, torch.bfloat16, torch.int64
+# Each needs a layout or a step of its own, or fusing would cost more than it saves.
+FUSIONS = {
+    "down the columns": (lambda x: (x - x.mean(0)) / x.std(0), [(F32, 16384, 256)]),
+    "norm of few rows": (lambda x: F.silu(F.group_norm(x, 32)), [(F32, 2, 320, 64, 64)]),
+    "deep maximum": (lambda x, w: (x @ w.T).amax(1), [(BF16, 1024, 8192), (BF16, 4096, 8192)]),
+    "deep router": (lambda x, w: (x @ w.T).topk(8), [(BF16, 2048, 7168), (BF16, 256, 7168)]),
+    "few queries": (lambda q, c: (q @ c.T).topk(64), [(BF16, 16, 128), (BF16, 200_000, 128)]),
+    "one sampler": (sampler, [(BF16, 1, 128256)]),
+    "penalty": (penalised, [(F32, 32, 128256), (I64, 32, 1024)]),
+    "points": (
+        lambda a, b: (a[:, None] - b).square().sum(-1).argmin(1),
+        [(F32, 4096, 3), (F32, 1024, 3)],
+    ),
+}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -38,6 +74,23 @@ def test_fusion_pays(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", FUSIONS)
+def test_fusing_is_not_slower_than_not_fusing(name):
+    fn, tensors = FUSIONS[name]
+    with FakeTensorMode():
+        inputs = [torch.zeros(shape, dtype=dtype) for dtype, *shape in tensors]
+    assert neuron.estimated_seconds(fn, *inputs) <= neuron.unfused_seconds(fn, *inputs)
+
+
+@pytest.mark.parametrize(("rows", "n", "k"), AWS_TOPK_SECONDS)
+def test_topk_is_level_with_awss(rows, n, k):
+    x = [torch.empty(rows, n)]
+    (launch,) = planned(capture(lambda x: x.topk(k), x), x, "nki").plan.launches
+    inspection = launch.runtime.inspect(launch.program, "trn2", Sizes())
+    assert inspection.estimated_seconds <= AWS_TOPK_SECONDS[rows, n, k]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", neuron_recordings.PROGRAMS)
 def test_within_a_tenth_of_the_better_recorded_time(name):
     fn, shapes, dtype, *recorded = neuron_recordings.PROGRAMS[name]
@@ -47,7 +100,6 @@ def test_within_a_tenth_of_the_better_recorded_time(name):
 
 
 def test_matmul_is_close_to_awss(monkeypatch):
-    """Ours loads the left operand in more transfers, and waits for their issue."""
     monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "1")
     operands = [torch.zeros(1024, n, dtype=torch.float16) for n in (4096, 2048)]
     (launch,) = planned(capture(lambda a, b: [a.T @ b], operands), operands, "nki").plan.launches
@@ -89,13 +141,25 @@ def test_an_unknown_chip_is_an_error():
         kernel.inspect("sm_90")
 
 
-@pytest.mark.parametrize("rows", [512, 530])
-def test_tiles_of_rows_share_the_pieces_of_a_deep_product(rows, monkeypatch):
+@pytest.mark.parametrize(
+    ("rows", "finish"),
+    [
+        pytest.param(512, lambda x: x, id="even"),
+        pytest.param(530, lambda x: x, id="overlapping"),
+        pytest.param(530, lambda x: (x.topk(3), x.amax(1)), id="searched"),
+        pytest.param(512, lambda x: x.logsumexp(1), id="folded", marks=pytest.mark.slow),
+    ],
+)
+def test_tiles_of_rows_share_the_pieces_of_a_deep_product(rows, finish, monkeypatch):
     def stacked_only(kernel):
-        return families._stacked_families(kernel, kernel.rows[0])
+        if not kernel.dots:
+            return families.layouts(kernel)
+        return families._stacked_families(kernel, max(kernel.rows, key=lambda row: row.size))
 
     monkeypatch.setattr(families, "DEPTH_TILE", 128)
     monkeypatch.setattr(planning, "layouts", stacked_only)
-    with conditions(cores=2):
-        report = check(lambda a, b, c: a @ b + c, whole(rows, 200), whole(200, 9), whole(rows, 1))
+    monkeypatch.setattr(planning, "LIMITS", replace(planning.LIMITS, on_chip=8))
+    operands = whole(rows, 200), whole(200, 19), whole(rows, 1)
+    with conditions(cores=2, width=32):
+        report = check(lambda a, b, c: finish(a @ b + c), *operands)
     assert "r0_stack" in report.kernels[0].source

@@ -21,20 +21,21 @@ PROGRAMS = {
     "positions": (lambda x: x.min(-1), lambda: [awkward(5, 3, 127)]),
     "an inner axis": (lambda x: beams(x[..., :99]), lambda: [awkward(9, 3, 100)]),
     "a store along the row": (lambda x: x.softmax(-1), lambda: [awkward(40, 301)]),
+    "no stage": (lambda x, y: x * y + 1, lambda: [awkward(32, 1600), whole(32, 1)]),
     "a scan": (lambda x: x.abs().cumsum(-1), lambda: [whole(40, 120)]),
 }
 
 
 @pytest.mark.parametrize(("fn", "inputs"), PROGRAMS.values(), ids=PROGRAMS)
 def test_rows_and_parts_share_the_partitions(fn, inputs, monkeypatch):
-    def fewest_outside_lanes(launches):
-        partitions = [launch.schedule.layout.partition for launch in launches]
-        return 1 if any(axis and axis.name == "lane" for axis in partitions) else 2
+    def fewest_outside_lanes(steps):
+        partitions = [step.schedule.layout.partition for step in steps]
+        return 1 if any(axis and axis.name.startswith("lane") for axis in partitions) else 2
 
     monkeypatch.setattr(planning, "_seconds", fewest_outside_lanes)
     with conditions(cores=2):
-        kernels = check(fn, *inputs()).kernels
-    assert "axis lane" in kernels[0].source
+        (kernel,) = check(fn, *inputs()).kernels
+    assert "axis lane" in kernel.source
 
 
 @pytest.mark.parametrize("rows", [1, 24, 128])
@@ -44,12 +45,25 @@ def test_the_second_core_does_not_repeat_the_first(rows):
     assert sum(launch.hbm_bytes for launch in launches) < 1.1 * x.nbytes
 
 
+def test_the_steps_of_a_launch_agree_on_a_quotient(monkeypatch):
+    """The k-th largest is found in one step, and compared with in another."""
+
+    def count_kept(x):
+        x = x / 0.7
+        return (x >= x.topk(3).values[:, -1:]).sum(1), x > 1.5
+
+    monkeypatch.setattr(planning, "_seconds", lambda steps: 1 / len(steps))
+    with conditions(cores=2):
+        (kernel,) = check(count_kept, torch.randn(40, 64), exact=True).kernels
+    assert "step2(" in kernel.source and "core_barrier" in kernel.source
+
+
 def test_the_short_side_of_a_product_is_split_whole(monkeypatch):
     def maxsim(query, docs, mask):
         scores = torch.einsum("qd,ntd->nqt", query, docs)
         return scores.masked_fill(~mask[:, None], -torch.inf).amax(-1).sum(-1)
 
-    monkeypatch.setattr(planning, "_seconds", lambda launches: 1 / len(launches))
+    monkeypatch.setattr(planning, "_seconds", lambda steps: 1 / len(steps))
     with conditions(cores=2):
         kernels = check(maxsim, whole(32, 8), whole(130, 5, 8), whole(130, 5) > -3).kernels
     assert "axis part: 32" in kernels[0].source

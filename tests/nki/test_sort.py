@@ -145,27 +145,26 @@ def median_and_place(x, places):
 
 
 PROGRAMS = {
-    "alone": (lambda x: x.sort(stable=True), lambda: [awkward(5, 21)], 1),
-    "a slice": (lambda x: x[:, :18].topk(9), lambda: [awkward(5, 21).bfloat16()], 1),
-    "work around it": (sorted_softmax, lambda: [whole(2, 3, 21)], 3),
-    "down columns": (lambda x: x.sort(dim=0, stable=True), lambda: [awkward(21, 5)], 3),
-    "gathered": (median_and_place, lambda: [awkward(5, 21), torch.randint(21, (5, 3))], 3),
-    "int64": (lambda x: x.sort(stable=True), lambda: [whole(21).long() << 40], 1),
-    "flags": (lambda x: (x > 0).argsort(stable=True), lambda: [whole(5, 21)], 2),
-    "a rolled loop": (lambda x: x.argsort(stable=True), lambda: [whole(600, 4)], 1),
+    "alone": (lambda x: x.sort(stable=True), lambda: [awkward(5, 21)]),
+    "a slice": (lambda x: x[:, :18].topk(9), lambda: [awkward(5, 21).bfloat16()]),
+    "work around it": (sorted_softmax, lambda: [whole(2, 3, 21)]),
+    "down columns": (lambda x: x.sort(dim=0, stable=True), lambda: [awkward(21, 5)]),
+    "gathered": (median_and_place, lambda: [awkward(5, 21), torch.randint(21, (5, 3))]),
+    "int64": (lambda x: x.sort(stable=True), lambda: [whole(21).long() << 40]),
+    "flags": (lambda x: (x > 0).argsort(stable=True), lambda: [whole(5, 21)]),
+    "a rolled loop": (lambda x: x.argsort(stable=True), lambda: [whole(600, 4)]),
 }
 
 
-@pytest.mark.parametrize(("fn", "inputs", "most_kernels"), PROGRAMS.values(), ids=PROGRAMS)
-def test_a_kernel_is_cut_at_its_routine(fn, inputs, most_kernels, monkeypatch):
+@pytest.mark.parametrize(("fn", "inputs"), PROGRAMS.values(), ids=PROGRAMS)
+def test_a_kernel_is_cut_at_its_routine(fn, inputs, monkeypatch):
     monkeypatch.setattr(planning, "LARGE_K", 1)
     monkeypatch.setattr(
         estimate.Estimate, "_search", lambda self, _: self._work(Engine.vector, 1e9)
     )
     with conditions(cores=2):
-        kernels = check(fn, *inputs()).kernels
-    assert sum("first_row" in kernel.source for kernel in kernels) == 1
-    assert len(kernels) <= most_kernels
+        (kernel,) = check(fn, *inputs()).kernels
+    assert "first_row" in kernel.source
 
 
 @pytest.mark.parametrize(

@@ -93,9 +93,9 @@ class Timeline:
             view.size * view.itemsize for view in (*outputs, *inputs) if not view.storage.on_chip
         )
 
-    def barrier(self) -> tuple[float, int]:
+    def barrier(self, seconds: float = 0.0) -> tuple[float, int]:
         """Let nothing that follows overlap what came before. Returns a mark for `repeat`."""
-        self._barrier = self.end
+        self._barrier = self.end = self.end + seconds
         return self.end, self.hbm_bytes
 
     def repeat(self, mark: tuple[float, int], times: int) -> None:

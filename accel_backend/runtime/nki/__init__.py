@@ -18,7 +18,7 @@ from accel_backend.runtime import Launcher, Packed, Runtime, cache
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
 from lowering.targets.nki.boundary import parameters
-from lowering.targets.nki.schedule import NkiSchedule
+from lowering.targets.nki.launches import Launch
 from lowering.targets.nki.target import NkiTarget, launchable
 
 
@@ -49,8 +49,8 @@ class NkiRuntime(Runtime):
         return launchable(program, str(self._device), sdk.default_cores())
 
     def inspect(self, program: Program, arch: str, sizes: Sizes) -> Inspection:
-        assert isinstance(program.schedule, NkiSchedule)
-        inputs, _ = parameters(program.schedule)
+        assert isinstance(program.schedule, Launch)
+        inputs = parameters(program.schedule, program.kernel.inputs)
         specs = [TensorSpec(x.stored_shape, str(x.dtype).removeprefix("torch.")) for x in inputs]
         module = load_source(program.source, _label(program.source, program.name), arch)
         kernel = getattr(module, program.name)[sdk.cores(arch)]

@@ -1,5 +1,6 @@
 """The tensors of a launch, as torch has them and as the kernel does: dense, and never int64."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -7,8 +8,8 @@ import torch
 from lowering.ir import Buffer
 from lowering.sizes import contiguous_strides
 from lowering.targets.nki.instructions import words
+from lowering.targets.nki.launches import Launch
 from lowering.targets.nki.regular import extent
-from lowering.targets.nki.schedule import NkiSchedule
 from lowering.targets.nki.text import nki_type
 
 
@@ -98,15 +99,9 @@ class Parameter:
         return shape if _fills_memory(shape, strides) else None
 
 
-def parameters(schedule: NkiSchedule) -> tuple[list[Parameter], list[Parameter]]:
-    """The inputs and the outputs."""
-    kernel, names = schedule.kernel, schedule.kernel.buffer_names
-    inputs = zip(kernel.inputs, schedule.inputs, strict=True)
-    outputs = zip(kernel.outputs, schedule.layout.kernel.outputs, strict=True)
-    return (
-        [Parameter(names[outside], outside, inside) for outside, inside in inputs],
-        [Parameter(names[x], x, inside, x in kernel.inputs) for x, inside in outputs],
-    )
+def parameters(launch: Launch, buffers: Iterable[Buffer]) -> list[Parameter]:
+    changed = set(launch.kernel.inputs).intersection(launch.kernel.outputs)
+    return [Parameter(launch.names[x], x, launch.inside[x], x in changed) for x in buffers]
 
 
 def _fills_memory(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from lowering.ir import Axes, Axis
+from lowering.ir import Axes, Axis, Buffer
 from lowering.printing.lines import Lines
 from lowering.schedule import Level
 from lowering.schedule.indexing import Sequences
@@ -58,8 +58,9 @@ class Tile:
 
 
 class Code(Lines):
-    def __init__(self, layout: TileLayout) -> None:
+    def __init__(self, layout: TileLayout, buffers: Mapping[Buffer, str]) -> None:
         super().__init__()
+        self.buffers = buffers  # the names of those that the instructions read and write
         self.frame = Frame(layout, layout.tiles[layout.partition] if layout.partition else 1)
 
     @contextmanager

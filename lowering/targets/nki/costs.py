@@ -20,6 +20,7 @@ GPSIMD_STARTUP_CYCLES = 150
 GATHER_GROUP = 512
 
 DMA_LATENCY_SECONDS = 1300e-9
+BARRIER_SECONDS = DMA_LATENCY_SECONDS  # assumed: the cores signal as quickly as a transfer starts
 DMA_DESCRIPTOR_SECONDS = 600e-9  # when descriptors are generated at run time
 PARTITIONS_PER_DMA_ENGINE = 8
 DMA_PEAK_RUN_BYTES = 4096

@@ -59,6 +59,7 @@ class Estimate:
         self._busy: dict[Engine, float] = defaultdict(float)
         self._bytes: Counter[Phase | None] = Counter()  # None for tiles that outlast their phase
         self._issued = self._direct_transfers = 0.0
+        self._batches = 1.0  # of a scatter's tile, which overlap as steps do
         steps, resident = 1, set()
         for phase in layout.placement.phases:
             columns = layout.column_loops(phase)
@@ -82,7 +83,7 @@ class Estimate:
         share = math.ceil(shared / CORES) / shared
         # The other engines' work hides behind the busiest's, but for one step.
         self.seconds = share * (busiest + self._issued * _SECONDS_PER_INSTRUCTION)
-        self.seconds += (total - busiest) / steps
+        self.seconds += (total - busiest) / (steps * self._batches)
         if layout.has_spare:  # it is filled and read, and the result is read and written
             self.seconds += costs.dma_seconds(TRN2, 4 * spare_bytes(layout.kernel) // CORES)
             self.seconds += 6 * costs.DMA_LATENCY_SECONDS
@@ -144,7 +145,7 @@ class Estimate:
             case _ if not isinstance(value, Const | Result):
                 self._work(Engine.vector, n)
 
-    def _transfer(self, access: Load | Store, layout: TileLayout) -> None:
+    def _transfer(self, access: Load | Store, layout: TileLayout, tiles: float = 1) -> None:
         partition, index = layout.partition, access.index
         rows = min(PARTITIONS, layout.tiles[partition]) if partition else 1
         looked_up = tuple(axis for found in index.lookups for axis in found.axes)
@@ -153,13 +154,18 @@ class Estimate:
         transfers = layout.width(looked_up)
         free = layout.free(access.axes)
         is_transposed = layout.is_transposed(access)
-        run = rows if is_transposed else 1
+        run = int(rows * tiles) if is_transposed else 1
+        spacing = layout.spacing(access) if isinstance(access, Load) else 1
+        if spacing > 1:
+            run, tiles = spacing, spacing
+            self._bytes[self._phase] += spacing * layout.width(free) * access.dtype.itemsize
+            self._work(Engine.scalar, layout.width(free))
         for axis in () if is_transposed else reversed(free):
             if index.stride(axis) != run or axis in looked_up:
                 break
             run *= layout.tiles[axis]
         itemsize = access.buffer.dtype.itemsize
-        size = rows * layout.width(free) * itemsize
+        size = int(rows * tiles) * layout.width(free) * itemsize
         seconds = costs.dma_seconds(TRN2, size, partitions=rows, run_bytes=run * itemsize)
         if is_transposed and isinstance(access, Load):
             seconds *= costs.dma_transpose_slowdown(from_hbm=True)
@@ -193,7 +199,9 @@ class Estimate:
             return self._work(Engine.vector, columns * collides * 5 * PARTITIONS, columns * 8)
         is_sum = scatter.combine in ("add", "or")
         batch = min(columns, max(1, min(8, 512 // n))) if is_sum or not collides else 1
+        self._batches = columns / batch
         waits = 3.5 * costs.DMA_LATENCY_SECONDS / batch + 2 * costs.DMA_ISSUE_SECONDS
+        waits -= costs.DMA_DESCRIPTOR_SECONDS  # which the transfer has counted
         self._busy[Engine.sync] += self._times * columns * waits
         cycles, instructions = 2 * n, 3 + 16 // batch
         if collides and is_sum:
@@ -220,8 +228,16 @@ class Estimate:
             if dot.groups in axes:  # each tile of rows loads its own matrices
                 count *= self._executions(dot.axes, loops) / self._executions(axes, loops)
             pieces = math.ceil(layout.tiles[factor.across] / PARTITIONS)
-            for value in () if factor.is_on_chip else walk([factor.value]):
-                self._add(value, own, loops, pieces * count)
+            if layout.loads_whole(dot, factor):
+                assert isinstance(factor.value, Load)
+                most = max(8 * own.is_transposed(factor.value), 1, 4096 // width)
+                transfers = math.ceil(pieces / most)
+                self._times = self._executions(axes, loops) * count * transfers
+                self._transfer(factor.value, own, pieces / transfers)
+                self._bytes[self._phase] += width * factor.value.dtype.itemsize
+            elif not factor.is_on_chip:
+                for value in walk([factor.value]):
+                    self._add(value, own, loops, pieces * count)
             held = steps if factor.is_turned else steps - 1
             self._bytes[None] += held * width * factor.value.dtype.itemsize
             if factor.is_turned:

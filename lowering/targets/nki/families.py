@@ -52,7 +52,7 @@ def layouts(kernel: Kernel) -> Iterator[Iterator[TileLayout]]:
             for packs_rows in {False, not is_rowwise}:
                 for depth in {deepest, min(deepest, DEPTH_TILE)}:
                     yield _family(kernel, row, packs_rows, depth)
-            if kernel.stages == dots and deepest >= DEPTH_TILE and not dots[0].groups:
+            if deepest >= DEPTH_TILE and _may_stack(kernel, row):
                 yield from _stacked_families(kernel, row)
         elif not dots:
             yield _family(kernel, row, packs_rows=False)
@@ -92,6 +92,11 @@ def _folded(kernel: Kernel, row: Axis) -> tuple[Kernel, Axis] | None:
     return _with_rows_as(kernel, row, Index({stretch: stride, within: 1})), stretch
 
 
+def _may_stack(kernel: Kernel, row: Axis) -> bool:
+    is_plain = not any(dot.groups or factors(dot, row)[0].is_on_chip for dot in kernel.dots)
+    return is_plain and row not in _gathered_rows(kernel)
+
+
 def _stacked_families(kernel: Kernel, row: Axis) -> Iterator[Iterator[TileLayout]]:
     """A deep product cannot keep a whole factor, so several tiles of rows share each piece of it.
 
@@ -105,7 +110,8 @@ def _stacked_families(kernel: Kernel, row: Axis) -> Iterator[Iterator[TileLayout
     within = Axis(row.size // count + row.size % count, row.name)
     stacked = _with_rows_as(kernel, row, Index({stack: row.size // count, within: 1}))
     for height in (n for n in STACK_HEIGHTS if n * CORES <= count):
-        yield _family(stacked, within, True, DEPTH_TILE, {stack: height})
+        for depth in dict.fromkeys((DEPTH_TILE, max(volume(dot.over) for dot in kernel.dots))):
+            yield _family(stacked, within, True, depth, {stack: height})
 
 
 def _with_rows_as(kernel: Kernel, row: Axis, position: Index) -> Kernel:

@@ -36,7 +36,7 @@ _MOST_KERNELS = 3
 
 
 def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
-    """The parts of a long axis are more rows. Their results take another launch to merge."""
+    """The parts of a long axis are more rows. Their results take another step to merge."""
     depth = [axis for dot in kernel.dots for axis in dot.over]
     for axis in without(kernel.axes, depth):
         if axis.size < _SHORTEST_SPLIT or not can_split(kernel, axis, anywhere=True):
@@ -49,11 +49,33 @@ def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
                 yield [*partial, last]
 
 
+def dealt_out(kernel: Kernel) -> Kernel | None:
+    """With its longest row axis in equal parts, so many that with the other rows they are lanes."""
+    axis = max(kernel.rows, key=lambda row: row.size, default=None)
+    others = without(kernel.rows, filter(None, [axis]))
+    if (
+        not axis
+        or kernel.dots
+        or kernel.scatters
+        or not 1 < volume(others) <= PARTITIONS < axis.size
+    ):
+        return None
+    counts = range(CORES * PARTITIONS // volume(others), PARTITIONS // volume(others), -1)
+    if not (parts := next((n for n in counts if axis.size % n == 0), 0)):
+        return None
+    part, within = Axis.of_parts(parts), Axis(axis.size // parts, axis.name, serial=axis.serial)
+    rewrite = Rewriter({axis: Index({part: within.size, within: 1})})
+    stores = tuple(map(rewrite, kernel.stores))
+    return replace(kernel, stores=stores, rows=ordered((*others, part, within)))
+
+
 def lanes_of(kernel: Kernel) -> Axes:
     """The axes of a partial kernel that can lie across the partitions together, if several can."""
     if kernel.dots or not kernel.is_partial:
         return ()
     rows = tuple(sorted(_free_axes(kernel), key=lambda axis: axis.is_part))
+    if volume(rows) > CORES * PARTITIONS:
+        rows = without(rows, [max(rows, key=lambda axis: (not axis.is_part, axis.size))])
     is_joint = len(rows) > 1 and rows[-1].is_part and volume(rows) <= CORES * PARTITIONS
     return rows if is_joint else ()
 
@@ -88,13 +110,15 @@ def with_lanes(kernel: Kernel) -> Kernel:
         return total
 
     stores = tuple(map(Rewriter(change=change), kernel.stores))
-    return replace(kernel, stores=stores, rows=(lane,))
+    return replace(kernel, stores=stores, rows=(lane, *without(kernel.rows, rows)))
 
 
 def _part_counts(kernel: Kernel, axis: Axis) -> set[int]:
     """A product has its rows or its parts across the partitions, but never both."""
     if volume(kernel.rows) <= PARTITIONS:
-        return {CORES if kernel.dots else CORES * PARTITIONS // _height(kernel, axis), PARTITIONS}
+        heights = (_height(kernel, axis), volume(kernel.rows))
+        height = next(each for each in heights if each <= PARTITIONS)
+        return {CORES if kernel.dots else CORES * PARTITIONS // height, PARTITIONS}
     # Even with many rows: a short side can then stay in the tensor engine while the rest moves.
     is_short_side = axis.size <= PARTITIONS and any(axis in dot.axes for dot in kernel.dots)
     is_plain = all(isinstance(stage, Reduce) for stage in kernel.stages if axis in stage.over)

@@ -17,6 +17,7 @@ from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.collisions import check_update, with_scattered_rows
 from lowering.targets.nki.floats import Floats
 from lowering.targets.nki.instructions import (
+    ROUNDINGS,
     Columns,
     IntegerDot,
     Numbering,
@@ -25,6 +26,7 @@ from lowering.targets.nki.instructions import (
     words,
 )
 from lowering.targets.nki.integers import EXACT, NO_INT64, Integers, Limbs
+from lowering.targets.nki.quotients import ExactQuotient
 from lowering.targets.nki.regular import extent, without_gaps, without_limits
 from lowering.targets.nki.scan_selection import float_scan, integer_scan
 
@@ -35,7 +37,6 @@ _NAMES = {
     **{"gt": "greater", "ge": "greater_equal", "add": "add", "sub": "subtract", "mul": "multiply"},
 }
 _WHOLE_BFLOAT16 = 256  # it holds every whole number up to this
-_ROUNDINGS = ("round", "floor", "ceil", "trunc")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class SelectedKernel:
     """The rewritten kernel. An int64 buffer whose values fit has become an int32 one."""
 
     kernel: Kernel
-    inputs: tuple[Buffer, ...]  # for those of the original kernel, in order
+    inside: Mapping[Buffer, Buffer]  # for each of the original kernel's
     spans: Spans  # the bounds of the original kernel's int64 results that fit
 
 
@@ -64,13 +65,14 @@ def check_extents(kernel: Kernel) -> None:
 
 
 def select_instructions(kernel: Kernel, spans: Spans) -> SelectedKernel:
-    """`spans` bounds the int64 inputs that an earlier kernel of the same split wrote."""
+    """`spans` bounds the int64 inputs that an earlier step of the same launch wrote."""
     check_extents(kernel)
     check_update(kernel)
     selector = _Selector(with_scattered_rows(without_limits(kernel)), spans)
     stores = tuple(map(selector.store, selector.kernel.stores))
-    inputs = tuple(selector.narrowed.get(buffer, buffer) for buffer in kernel.inputs)
-    return SelectedKernel(replace(selector.kernel, stores=stores), inputs, selector.result_spans)
+    inside = {buffer: selector.narrowed.get(buffer, buffer) for buffer in kernel.inputs}
+    inside |= {old.buffer: new.buffer for old, new in zip(kernel.stores, stores, strict=True)}
+    return SelectedKernel(replace(selector.kernel, stores=stores), inside, selector.result_spans)
 
 
 class _Selector:
@@ -85,7 +87,6 @@ class _Selector:
         self.i = Integers(self.f)
         self.searches: dict[Value, ir.TopK] = {}
         self.tables = 0
-        self.decisive = _decisive_values(kernel)
         self.results: dict[Value, Limbs] = {}
         for value in kernel.values:
             if not isinstance(value, ir.Store):
@@ -219,7 +220,7 @@ class _Selector:
                     return self.i.of_whole(self.f.whole("trunc", x[0]))
                 if isinstance(source, ir.Map) and source.op == "round":
                     x = self.results[source.args[0]]
-                elif not (isinstance(source, ir.Map) and source.op in _ROUNDINGS):
+                elif not (isinstance(source, ir.Map) and source.op in ROUNDINGS):
                     x = (self.f.whole("trunc", x[0]),)
                 x = self.i.nearest(x[0])
             return self.i.wrap(x, dtype)
@@ -240,7 +241,7 @@ class _Selector:
             case "maximum" | "minimum":
                 return f.extreme(op, x, *others)
             case "div":
-                return f.divide(x, others[0], exactly=value in self.decisive)
+                return f.divide(x, others[0], exactly=isinstance(value, ExactQuotient))
             case "pow":
                 return functions.power(f, x, *others)
             case "atan":
@@ -249,7 +250,7 @@ class _Selector:
                 return f.of_positive(op, x)
             case "abs" | "exp" | "tanh" | "sigmoid" | "erf":
                 return f.apply(op, x)
-        if op in _ROUNDINGS:
+        if op in ROUNDINGS:
             return f.whole(op, x)
         if op in _NAMES:
             return f.apply(_NAMES[op], x, *others)
@@ -370,15 +371,3 @@ class _Selector:
 
 def _is_integer(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point and dtype != torch.bool
-
-
-def _decisive_values(kernel: Kernel) -> set[Value]:
-    """Floats that are rounded to whole numbers or compared, where a last bit changes a result."""
-    sources = [
-        operand
-        for value in kernel.values
-        if (isinstance(value, ir.Map) and (value.op in _ROUNDINGS or value.dtype == torch.bool))
-        or (isinstance(value, ir.Cast) and _is_integer(value.dtype))
-        for operand in value.operands
-    ]
-    return set(ir.walk(sources, stop=lambda value: isinstance(value, ir.Stage | ir.Previous)))

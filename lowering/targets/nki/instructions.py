@@ -15,6 +15,7 @@ COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_e
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
 ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum", *COMPARISONS, *LOGICAL)
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
+ROUNDINGS = ("round", "floor", "ceil", "trunc")
 ACTIVATIONS = ("abs", "relu", "exp", "tanh", "sigmoid", "erf", "log", "sqrt", "rsqrt", "arctan")
 
 

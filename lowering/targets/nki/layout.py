@@ -25,10 +25,12 @@ from lowering.ir import (
     without,
 )
 from lowering.schedule import Phase, Placement
+from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.collisions import is_repeatable
 from lowering.targets.nki.factors import Factor, factors
 
-_FEWEST_TURNED = 32  # elements in a partition, below which a store is quicker one by one
+_FEWEST_REARRANGED = 32  # elements in a partition, below which a transfer takes them one by one
+_WIDEST_SPACING = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +118,14 @@ class TileLayout:
         tiles = {**self.tiles, **dict.fromkeys(self.stacked(dot), 1)}
         return replace(self, partition=factor.across, tiles=tiles)
 
+    def loads_whole(self, dot: Dot, factor: Factor) -> bool:
+        """Whether a factor of several steps lies in memory as a matrix, and needs no work."""
+        load, own = factor.value, self.of_factor(dot, factor)
+        if not isinstance(load, Load) or load.index.lookups or factor.is_turned:
+            return False
+        is_matrix = own._is_even(load) and own.spacing(load) == 1
+        return is_matrix and self.tiles[factor.across] > PARTITIONS
+
     def is_transposed(self, access: Load | Store) -> bool:
         """Whether memory runs across the partitions, in a way that a DMA transpose takes."""
         index, free, partition = access.index, self.free(access.axes), self.partition
@@ -123,15 +133,26 @@ class TileLayout:
             return False
         if isinstance(access, Scatter) and not access.is_plain:
             return False
-        if isinstance(access, Store) and self.width(free) < _FEWEST_TURNED:
+        if isinstance(access, Store) and self.width(free) < _FEWEST_REARRANGED:
             return False
-        return (
-            access.buffer.dtype.itemsize in (2, 4)
-            and index.stride(free[-1]) > 1
-            and all(
-                self.tiles[b] == b.size and index.stride(a) == index.stride(b) * b.size
-                for a, b in pairwise(free)
-            )
+        is_wide = access.buffer.dtype.itemsize in (2, 4)
+        return is_wide and index.stride(free[-1]) > 1 and self._is_even(access)
+
+    def spacing(self, load: Load) -> int:
+        """The stride of elements that lie so close that it pays to load what is between, or 1."""
+        free, index = self.free(load.axes), load.index
+        if not free or index.lookups or load.dtype.itemsize > 4 or self.is_transposed(load):
+            return 1
+        stride = index.stride(free[-1])
+        is_close = 1 < stride <= _WIDEST_SPACING and stride * self.tiles[free[-1]] < 2**15
+        return stride if is_close and self.tiles[free[-1]] >= _FEWEST_REARRANGED else 1
+
+    def _is_even(self, access: Load | Store) -> bool:
+        """Whether one stride walks a tile's row in memory."""
+        index = access.index
+        return all(
+            self.tiles[b] == b.size and index.stride(a) == index.stride(b) * b.size
+            for a, b in pairwise(self.free(access.axes))
         )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowering.ir import Cutoff, Kernel, TopK, volume
+from lowering.ir import Buffer, Cutoff, Kernel, TopK, volume
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
 from lowering.schedule import Placement
@@ -16,13 +16,16 @@ from lowering.schedule.legality import FusionLimits, with_folds_lowered
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.collisions import spare_bytes
-from lowering.targets.nki.costs import LAUNCH_SECONDS
+from lowering.targets.nki.costs import BARRIER_SECONDS, DMA_LATENCY_SECONDS, LAUNCH_SECONDS
 from lowering.targets.nki.cutting import cut_at
 from lowering.targets.nki.estimate import Estimate
 from lowering.targets.nki.families import layouts
-from lowering.targets.nki.few_rows import lanes_of, splits, with_lanes
+from lowering.targets.nki.few_rows import dealt_out, lanes_of, splits, with_lanes
 from lowering.targets.nki.instruction_selection import Spans, select_instructions
+from lowering.targets.nki.launches import Launch
 from lowering.targets.nki.layout import TileLayout
+from lowering.targets.nki.quotients import with_exact_quotients
+from lowering.targets.nki.regular import extent
 from lowering.targets.nki.rolling import loop_constraints
 from lowering.targets.nki.routines import routine_for
 from lowering.targets.nki.schedule import NkiSchedule, final_placement, schedule_of
@@ -32,55 +35,60 @@ LIMITS = FusionLimits(
 )
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LARGE_K = 64  # beyond it, a routine may be worth sending the scores through memory
+_SMALL_SCORES = 1 / 6  # of the largest input: scores that go through memory for any k
+_HANDOVER_SECONDS = BARRIER_SECONDS + 2 * DMA_LATENCY_SECONDS
 _WIDTHS_TRIED = 4
 
 
-class _Launch(NamedTuple):
+class _Step(NamedTuple):
     schedule: NkiSchedule
     seconds: float
     spans: Spans  # of all the narrow results so far
 
 
-def plan(kernel: Kernel, sizes: Sizes) -> list[NkiSchedule]:
-    return [launch.schedule for launch in _fastest(kernel, sizes, {})]
+def plan(kernel: Kernel, sizes: Sizes) -> Launch:
+    steps = tuple(step.schedule for step in _fastest(with_exact_quotients(kernel), sizes, {}))
+    return Launch(kernel, (), steps[0].placement, steps=steps)
 
 
-def _fastest(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Launch]:
-    def plans() -> Iterator[Callable[[], list[_Launch]]]:
-        yield partial(_printed, [kernel], sizes, spans)
+def _fastest(kernel: Kernel, sizes: Sizes, spans: Spans, may_split: bool = True) -> list[_Step]:
+    def plans() -> Iterator[Callable[[], list[_Step]]]:
+        yield partial(_printed, kernel, sizes, spans)
         if (number := _stage_for_a_routine(kernel)) is not None:
             yield partial(_around_routine, kernel, number, sizes, spans)
-        for kernels in splits(kernel, sizes):
-            yield partial(_printed, kernels, sizes, spans)
+        if dealt := dealt_out(kernel):
+            yield partial(_printed, dealt, sizes, spans)
+        for kernels in splits(kernel, sizes) if may_split else ():
+            yield partial(_in_parts, kernels, sizes, spans)
 
     return _best_of(plans())
 
 
-def _best_of(plans: Iterable[Callable[[], list[_Launch]]]) -> list[_Launch]:
-    """Of those that are not refused. One that is quicker than two launches ends the search."""
+def _best_of(plans: Iterable[Callable[[], list[_Step]]]) -> list[_Step]:
+    """Of those that are not refused. One that is quicker than a launch ends the search."""
     found, refusals = [], []
     for make in plans:
         try:
             found.append(make())
         except Refusal as refusal:
             refusals.append(refusal)
-        if found and _seconds(found[-1]) < 2 * LAUNCH_SECONDS:
+        if found and _seconds(found[-1]) < LAUNCH_SECONDS:
             break
     if not found:
         raise refusals[0]
     return min(found, key=_seconds)
 
 
-def _seconds(launches: list[_Launch]) -> float:
-    return sum(launch.seconds + LAUNCH_SECONDS for launch in launches)
+def _seconds(steps: list[_Step]) -> float:
+    return sum(step.seconds for step in steps) + (len(steps) - 1) * _HANDOVER_SECONDS
 
 
 def _stage_for_a_routine(kernel: Kernel) -> int | None:
     """The first that needs one, or else the first topk that may gain by one."""
     stages, has_few_rows = kernel.stages, volume(kernel.rows) <= PARTITIONS
+    topks = (stage for stage in stages if isinstance(stage, TopK) and stage.k > 1)
     chosen: list[Cutoff | TopK] = [stage for stage in stages if isinstance(stage, Cutoff)]
-    for topk in (each for each in stages if isinstance(each, TopK) and each.k > 1):
-        chosen += [topk] * (has_few_rows or _is_beyond_search(topk))
+    chosen += [topk for topk in topks if has_few_rows or _is_beyond_search(topk)]
     return stages.index(chosen[0]) if chosen else None
 
 
@@ -88,35 +96,45 @@ def _is_beyond_search(topk: TopK) -> bool:
     return topk.k > (1 if topk.dtype == torch.int64 else LARGE_K)
 
 
-def _around_routine(kernel: Kernel, number: int, sizes: Sizes, spans: Spans) -> list[_Launch]:
+def _around_routine(kernel: Kernel, number: int, sizes: Sizes, spans: Spans) -> list[_Step]:
     before, alone, after = cut_at(kernel, number)
-    if before and isinstance(stage := kernel.stages[number], TopK) and not _is_beyond_search(stage):
+    stage = kernel.stages[number]
+    is_optional = isinstance(stage, TopK) and not _is_beyond_search(stage)
+    if before and is_optional and _bytes(before.outputs) > _SMALL_SCORES * _bytes(before.inputs):
         raise Refusal("the scores would go through memory")
-    launches = _fastest(before, sizes, spans) if before else []
-    spans = launches[-1].spans if launches else spans
+    steps = _fastest(before, sizes, spans) if before else []
+    spans = steps[-1].spans if steps else spans
     routine = routine_for(alone, spans)
     spans = {**spans, **routine.spans}
-    launches.append(_Launch(routine, routine.tiles.seconds, spans))
-    return launches + (_fastest(after, sizes, spans) if after else [])
+    steps.append(_Step(routine, routine.tiles.seconds, spans))
+    return steps + (_fastest(after, sizes, spans) if after else [])
 
 
-def _printed(kernels: list[Kernel], sizes: Sizes, spans: Spans) -> list[_Launch]:
-    launches = []
-    for kernel in (_without_folds(each, sizes) for each in kernels):
-        ways = (False, True) if lanes_of(kernel) else (False,)
-        launches += _best_of(partial(_launch, kernel, spans, way) for way in ways)
-        spans = launches[-1].spans
-    return launches
+def _bytes(buffers: Iterable[Buffer]) -> int:
+    """Of the largest."""
+    return max((extent(buffer) * buffer.dtype.itemsize for buffer in buffers), default=0)
 
 
-def _launch(kernel: Kernel, spans: Spans, in_lanes: bool) -> list[_Launch]:
-    arranged = with_lanes(kernel) if in_lanes else kernel
-    selected = select_instructions(arranged, spans)
+def _in_parts(kernels: list[Kernel], sizes: Sizes, spans: Spans) -> list[_Step]:
+    steps = []
+    for kernel in kernels:
+        way = _printed if kernel.is_partial else partial(_fastest, may_split=False)
+        steps += way(kernel, sizes, spans)
+        spans = steps[-1].spans
+    return steps
+
+
+def _printed(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Step]:
+    kernel = _without_folds(kernel, sizes)
+    ways = (False, True) if lanes_of(kernel) else (False,)
+    return _best_of(partial(_step, kernel, spans, in_lanes) for in_lanes in ways)
+
+
+def _step(kernel: Kernel, spans: Spans, in_lanes: bool) -> list[_Step]:
+    selected = select_instructions(with_lanes(kernel) if in_lanes else kernel, spans)
     estimate = _best_layout(selected.kernel)
-    inside = dict(zip(arranged.inputs, selected.inputs, strict=True))
-    inputs = tuple(inside[buffer] for buffer in kernel.inputs)
-    schedule = schedule_of(kernel, inputs, estimate.layout, loop_constraints(estimate))
-    return [_Launch(schedule, estimate.seconds, {**spans, **selected.spans})]
+    schedule = schedule_of(kernel, selected.inside, estimate.layout, loop_constraints(estimate))
+    return [_Step(schedule, estimate.seconds, {**spans, **selected.spans})]
 
 
 def _without_folds(kernel: Kernel, sizes: Sizes) -> Kernel:

@@ -21,7 +21,6 @@ from lowering.loops import (
 from lowering.schedule import Array, Vector
 from lowering.sizes import Size, as_python, is_static, symbol, symbols_in
 from lowering.targets.nki import scans, scatters, transfers
-from lowering.targets.nki.boundary import parameters
 from lowering.targets.nki.code import Code, Tile
 from lowering.targets.nki.products import ProductPrinter
 from lowering.targets.nki.schedule import FactorTiles, NkiSchedule, Rolled
@@ -31,23 +30,21 @@ from lowering.targets.nki.text import call
 
 class Printer(ProductPrinter):
     def __init__(self, schedule: NkiSchedule, loops: LoopKernel, tf32: bool) -> None:
-        code = Code(schedule.layout)
+        names = schedule.kernel.buffer_names
+        code = Code(schedule.layout, {schedule.inside[x]: name for x, name in names.items()})
         updates = [each for each in statements(loops.body) if isinstance(each, Update)]
         super().__init__(code, row_summed(updates, code), tf32)
         self._row_loops = schedule.program
-        inputs, outputs = parameters(schedule)
-        self._names = {each.inside: each.name for each in (*inputs, *outputs)}
         self._seeds: dict[Seed, Tile] = {}
         self._stages: dict[Stage, Any] = {}
         self._loops = loops
 
     def lines(self) -> list[str]:
-        written = [(self._names[each.buffer], each) for each in self._loops.kernel.scatters]
-        for name, scatter in written:
-            scatters.prepare(self.code, name, scatter)
+        for scatter in self._loops.kernel.scatters:
+            scatters.prepare(self.code, scatter)
         self.visit(self._loops.body)
-        for name, scatter in written:
-            scatters.finish(self.code, name, scatter)
+        for scatter in self._loops.kernel.scatters:
+            scatters.finish(self.code, scatter)
         return self.code.lines
 
     def note(self, note: Note) -> None:
@@ -123,7 +120,7 @@ class Printer(ProductPrinter):
     def fetch(self, fetch: Fetch) -> None:
         code, memory, result = self.code, fetch.window.place.memory, fetch.result
         if isinstance(memory, Buffer):
-            self.tiles[result] = transfers.load(code, fetch, self._names[memory], self.tiles)
+            self.tiles[result] = transfers.load(code, fetch, self.tiles)
         else:
             self.tiles[result] = self.array_tile(fetch.window, result)
 
@@ -138,10 +135,10 @@ class Printer(ProductPrinter):
         if set(tile.shape) != set(shape):
             tile = code.converted(tile, tile.dtype, shape)
         with code.first_core_only():
-            transfers.store(code, write, self._names[memory], tile)
+            transfers.store(code, write, tile)
 
     def put(self, put: Put) -> None:
-        scatters.put(self.code, put, self._names[put.scatter.buffer], self.tiles)
+        scatters.put(self.code, put, self.tiles)
 
     def seed(self, seed: Seed) -> None:
         self._seeds[seed] = scans.start(self.code, seed.scan, self.code.shape(seed.rows))

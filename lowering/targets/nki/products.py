@@ -3,9 +3,10 @@
 import torch
 
 from lowering.ir import Dot
-from lowering.loops import Multiply, RunLoop, Section, State, Var, Window
+from lowering.loops import Fetch, Multiply, RunLoop, Section, State, Var, Window, statements
 from lowering.schedule import Array, Level, Runs
 from lowering.sizes import Size, as_python, product
+from lowering.targets.nki import transfers
 from lowering.targets.nki.code import Code, Tile
 from lowering.targets.nki.elementwise import ElementwisePrinter
 from lowering.targets.nki.instructions import IntegerDot
@@ -28,10 +29,12 @@ class ProductPrinter(ElementwisePrinter):
         code, ((place, _),) = self.code, section.sweep.writes
         factor, partitions = place.memory, code.frame.partitions
         assert isinstance(factor, FactorTiles)
+        self.arrays[factor] = code.name(factor.name)
+        if factor.is_loaded_whole:
+            return self._load_factor(factor, section)
         for step in section.steps:
             partitions = code.settle(step.valid) if step.counter == 0 else step.constraint.size
             self._columns = step.counter, code.settle(step.span)
-        self.arrays[factor] = code.name(factor.name)
         if not factor.is_turned:
             code(f"{self.arrays[factor]} = []")
         elif self._columns:
@@ -108,10 +111,19 @@ class ProductPrinter(ElementwisePrinter):
         else:
             self.code(call("matmul", result, *factors, add=str(add)))
 
+    def _load_factor(self, factor: FactorTiles, section: Section) -> None:
+        (fetch,) = (each for each in statements(section.body) if isinstance(each, Fetch))
+        with self.code.framed(layout=factor.layout, partitions=self.code.settle(factor.depth)):
+            source, is_transposed = transfers.source(self.code, fetch)
+        loaded = call("load_factor", source, str(is_transposed), self._type_of(factor))
+        self.code(f"{self.arrays[factor]} = {loaded}")
+
+    def _type_of(self, factor: FactorTiles) -> str:
+        return "nl.tfloat32" if self._is_tf32(factor) else nki_type(factor.dtype)
+
     def _declare(self, factor: FactorTiles, width: Size) -> None:
-        dtype = "nl.tfloat32" if self._is_tf32(factor) else nki_type(factor.dtype)
         sizes = map(as_python, (self.code.settle(factor.depth), width))
-        self.code(f"{self.arrays[factor]} = {call('empty_factor', *sizes, dtype)}")
+        self.code(f"{self.arrays[factor]} = {call('empty_factor', *sizes, self._type_of(factor))}")
 
     def _is_tf32(self, factor: FactorTiles) -> bool:
         return self._tf32 and factor.dtype == torch.float32

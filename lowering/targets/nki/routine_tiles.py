@@ -23,6 +23,7 @@ _WIDEST_CHUNK = 4096  # of up to two words
 _CUTOFF_CHUNK, _CUTOFF_WORDS = 1024, 3 * 8192
 _MOST_SEARCHED = 512
 _MOST_TOURNAMENTS = 32  # since their loop is unrolled
+_GATHERING_PENALTY = 1.15  # AWS reports stale reads after a gather, and the network has none
 _PACKING_PASSES = 24
 _WAIT = costs.RESULT_LATENCY_CYCLES
 _ADDRESSING = 3000  # cycles until the first transfer starts, and from the start of the last
@@ -63,9 +64,13 @@ class _Rows(NamedTuple):
 def fastest_tiles(stage: Selection, dtype: torch.dtype) -> Tiles:
     rows = _Rows(volume(rows_of(stage)), volume(stage.over), stage.k, dtype)
     ways = (_sorts, _tournaments) if isinstance(stage, TopK) else (_bisections,)
-    if tiles := min((each for way in ways for each in way(rows)), default=None):
+    if tiles := min((each for way in ways for each in way(rows)), key=_rating, default=None):
         return tiles
     raise Refusal(f"a row of {rows.n} values and their weights does not fit in SBUF")
+
+
+def _rating(tiles: Tiles) -> float:
+    return tiles.seconds * (_GATHERING_PENALTY if tiles.routine == "best_of_parts" else 1)
 
 
 def _sorts(rows: _Rows) -> Iterator[Tiles]:

@@ -1,4 +1,4 @@
-"""Launches that only call a routine of the library, on rows that it spreads over the partitions.
+"""Steps that only call a routine of the library, on rows that it spreads over the partitions.
 
 The printer keeps each row in one partition. A sort, a large k and a cutoff need more than that.
 """
@@ -74,10 +74,8 @@ class RoutineSchedule(NkiSchedule):
 
     def _tensor(self, buffer: Buffer, stride: int, length: int) -> str:
         """As the library's `Rows`."""
-        names = self.kernel.buffer_names
-        inside = dict(zip(names, (*self.inputs, *self.layout.kernel.outputs), strict=True))
-        count = words(inside[buffer].dtype)
-        flat = f"{names[buffer]}.reshape(({extent(buffer) * count},))"
+        count = words(self.inside[buffer].dtype)
+        flat = f"{self.kernel.buffer_names[buffer]}.reshape(({extent(buffer) * count},))"
         return f"({flat}, {stride}, {length}, {count})"
 
 
@@ -102,9 +100,9 @@ def routine_for(kernel: Kernel, spans: Spans) -> RoutineSchedule:
     stores = tuple(replace(store, buffer=inside(store.buffer)) for store in kernel.stores)
     placement = Placement(replace(kernel, stores=stores))
     layout = TileLayout(placement, None, kernel.axes, {axis: axis.size for axis in kernel.axes})
-    inputs = tuple(map(inside, kernel.inputs))
+    buffers = {buffer: inside(buffer) for buffer in kernel.buffer_names}
     return RoutineSchedule(
-        kernel, (), placement, layout=layout, inputs=inputs, tiles=tiles, spans=found
+        kernel, (), placement, layout=layout, inside=buffers, tiles=tiles, spans=found
     )
 
 

@@ -18,33 +18,33 @@ _FILLED_AT_ONCE = 2048  # elements in each partition
 _SPARE, _OWN = "spare", "own_copy"
 
 
-def prepare(code: Code, name: str, scatter: Scatter) -> None:
+def prepare(code: Code, scatter: Scatter) -> None:
     """Also fills where any start would do, since the simulator takes a gap for a fault."""
     buffer = scatter.buffer
     if scatter.start is not None:
-        _fill(code, transfers.flat(name, buffer), buffer, scatter.start)
+        _fill(code, transfers.flat(code, buffer), buffer, scatter.start)
     if code.frame.layout.has_spare:
         size, dtype = extent(buffer) * words(buffer.dtype), nki_type(stored_as(buffer.dtype))
         with code.indented("if cores > 1:"):
             code(f"{_SPARE} = nl.ndarray(({size},), {dtype}, nl.shared_hbm)")
             _fill(code, _SPARE, buffer, _identity(scatter))
-        code(f"{_OWN} = {_SPARE} if core == 1 else {transfers.flat(name, buffer)}")
+        code(f"{_OWN} = {_SPARE} if core == 1 else {transfers.flat(code, buffer)}")
 
 
-def finish(code: Code, name: str, scatter: Scatter) -> None:
+def finish(code: Code, scatter: Scatter) -> None:
     if code.frame.layout.has_spare:
-        memory = transfers.flat(name, scatter.buffer)
+        memory = transfers.flat(code, scatter.buffer)
         with code.indented("if cores > 1:"):
             code(call("merge_spare", memory, _SPARE, _digits(scatter), f'"{scatter.combine}"'))
 
 
-def put(code: Code, put: Put, name: str, tiles: dict[Var, Tile]) -> None:
+def put(code: Code, put: Put, tiles: dict[Var, Tile]) -> None:
     scatter, address, layout = put.scatter, put.window.address, code.frame.layout
     shape, picked_axes = code.shape(put.source.sequences), scattered_axes(scatter)
     picked = {axis: n for axis, n in shape.items() if axis in picked_axes}
     run = {axis: n for axis, n in shape.items() if axis not in picked}
     values = code.view(code.converted(tiles[put.source], scatter.dtype, picked | run))
-    memory = _OWN if layout.has_spare else transfers.flat(name, scatter.buffer)
+    memory = _OWN if layout.has_spare else transfers.flat(code, scatter.buffer)
     pattern = transfers.indirect_pattern(code, scatter.buffer, address, run)
     if bins := bins_of(scatter, layout.partition):
         ((found, stride),) = address.lookups.items()

@@ -1,5 +1,6 @@
 """What the NKI target decides about a launch, stated for the loop builder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -40,13 +41,16 @@ class FactorTiles(Array):
 
     layout: TileLayout  # in which it is computed
     is_turned: bool
+    is_loaded_whole: bool
     depth: Size  # of all the tiles together
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NkiSchedule(Schedule):
+    """One step of a launch."""
+
     layout: TileLayout
-    inputs: tuple[Buffer, ...]  # as the selected instructions read those of the kernel
+    inside: Mapping[Buffer, Buffer]  # as the selected instructions have those of the kernel
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         return self.layout.has_spare * spare_bytes(self.layout.kernel)
@@ -108,13 +112,14 @@ class NkiSchedule(Schedule):
         piece = Indexing(self.constraints).within(self._stacked(dot))
         count, index = _dense(value.axes, piece)
         depth = product(piece[axis].valid for axis in dot.over)
-        own = layout.of_factor(dot, factor)
-        tiles = FactorTiles(name, value.dtype, count, own, factor.is_turned, depth)
+        own, is_whole = layout.of_factor(dot, factor), layout.loads_whole(dot, factor)
+        tiles = FactorTiles(name, value.dtype, count, own, factor.is_turned, is_whole, depth)
         writes = ((Place(tiles, index), value),)
         if factor.is_on_chip:
             return Sweep(reads=self._sums, writes=writes)
         step = Vector(factor.across, min(PARTITIONS, layout.tiles[factor.across]))
-        return Sweep(steps=() if factor.across is layout.partition else (step,), writes=writes)
+        is_one_step = is_whole or factor.across is layout.partition
+        return Sweep(steps=() if is_one_step else (step,), writes=writes)
 
     def _stacked(self, dot: Dot) -> list[Vector]:
         return [Vector(axis, 1) for axis in self.layout.stacked(dot)]
@@ -127,14 +132,14 @@ def final_placement(layout: TileLayout) -> Placement:
 
 def schedule_of(
     kernel: Kernel,
-    inputs: tuple[Buffer, ...],
+    inside: Mapping[Buffer, Buffer],
     layout: TileLayout,
     constraints: tuple[Constraint, ...],
 ) -> NkiSchedule:
     """For a layout with its final placement."""
     placement = layout.placement
     units = {dot: _matrix_unit(dot, layout) for dot in placement.kernel.dots}
-    return NkiSchedule(kernel, constraints, placement, units, layout=layout, inputs=inputs)
+    return NkiSchedule(kernel, constraints, placement, units, layout=layout, inside=inside)
 
 
 def _dense(axes: Axes, piece: Indexing) -> tuple[Size, Index]:

@@ -1,6 +1,6 @@
 """The NKI target, and the source files that it makes from its templates."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowering.ir import Kernel, Value
 from lowering.loops import build_loops
@@ -14,12 +14,22 @@ from lowering.targets.nki.boundary import parameters
 from lowering.targets.nki.elementwise import VALID
 from lowering.targets.nki.instruction_selection import check_value
 from lowering.targets.nki.instructions import Instruction
+from lowering.targets.nki.launches import Launch
 from lowering.targets.nki.layout import TileLayout
 from lowering.targets.nki.planning import LIMITS, plan
 from lowering.targets.nki.printer import Printer
 from lowering.targets.nki.routines import RoutineSchedule
 from lowering.targets.nki.schedule import NkiSchedule
 from lowering.templates import environment
+
+
+class _PrintedStep(NamedTuple):
+    arguments: dict[str, str]  # the launch's name for each of its tensors
+    handed_on: list[str]
+    axes: list[str]
+    body: list[str]
+    is_shared_out: bool
+    is_checked: bool
 
 
 class NkiTarget(Target):
@@ -40,34 +50,42 @@ class NkiTarget(Target):
         return with_bit_products(kernel, sizes)
 
     def schedule(self, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
-        return list(plan(kernel, sizes))
+        return [plan(kernel, sizes)]
 
     def emit(self, schedule: Schedule, name: str) -> str:
-        assert isinstance(schedule, NkiSchedule)
-        is_routine = isinstance(schedule, RoutineSchedule)
-        body = self._body(schedule)
-        calls = [*body, *["write_flags"] * _is_checked(schedule)]
+        assert isinstance(schedule, Launch)
+        steps = [self._step(schedule, step) for step in schedule.steps]
+        calls = [line for step in steps for line in step.body]
+        calls += ["write_flags"] * any(step.is_checked for step in steps)
         return _render(
             "kernel",
             schedule,
             name=name,
             provenance=provenance(schedule.kernel),
             routines=definitions(library.__name__, "\n".join(calls)),
-            is_shared_out=is_routine or bool(schedule.layout.row_loops),
             valid=VALID,
-            axes=_describe_axes(schedule.layout),
-            body=body,
+            between=parameters(schedule, schedule.between),
+            steps=steps,
         )
 
-    def _body(self, schedule: NkiSchedule) -> list[str]:
-        if isinstance(schedule, RoutineSchedule):
-            return schedule.body()
-        return Printer(schedule, build_loops(schedule), self._tf32).lines()
+    def _step(self, launch: Launch, step: NkiSchedule) -> _PrintedStep:
+        if isinstance(step, RoutineSchedule):
+            body = step.body()
+        else:
+            body = Printer(step, build_loops(step), self._tf32).lines()
+        return _PrintedStep(
+            {name: launch.names[buffer] for buffer, name in step.kernel.buffer_names.items()},
+            [launch.names[buffer] for buffer in launch.handed_on(step)],
+            _describe_axes(step.layout),
+            body,
+            is_shared_out=isinstance(step, RoutineSchedule) or bool(step.layout.row_loops),
+            is_checked=_is_checked(step),
+        )
 
 
 def launchable(program: Program, device: str, cores: int) -> str:
     """A module that also defines `launch`. For the device "cpu", that runs on the simulator."""
-    assert isinstance(program.schedule, NkiSchedule)
+    assert isinstance(program.schedule, Launch)
     head, _, kernel = program.source.partition("\nimport nki\n")
     imports = "import ml_dtypes\nimport torch" if device == "cpu" else "import os\n\nimport torch"
     return _render(
@@ -97,10 +115,14 @@ def _is_checked(schedule: NkiSchedule) -> bool:
     return any(isinstance(value, Instruction) and value.op == "check" for value in values)
 
 
-def _render(template: str, schedule: NkiSchedule, **fields: Any) -> str:
-    inputs, outputs = parameters(schedule)
+def _render(template: str, launch: Launch, **fields: Any) -> str:
     return (
         environment(__package__)
         .get_template(f"{template}.py.jinja")
-        .render(inputs=inputs, outputs=outputs, is_checked=_is_checked(schedule), **fields)
+        .render(
+            inputs=parameters(launch, launch.kernel.inputs),
+            outputs=parameters(launch, launch.kernel.outputs),
+            is_checked=any(map(_is_checked, launch.steps)),
+            **fields,
+        )
     )

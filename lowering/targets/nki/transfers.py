@@ -14,34 +14,46 @@ from lowering.targets.nki.regular import extent
 from lowering.targets.nki.text import Pattern, call, merged, text
 
 
-def load(code: Code, fetch: Fetch, name: str, tiles: Mapping[Var, Tile]) -> Tile:
+def load(code: Code, fetch: Fetch, tiles: Mapping[Var, Tile]) -> Tile:
     value, address = fetch.result.value, fetch.window.address
     assert isinstance(value, Load)
     shape = code.shape(fetch.result.sequences)
     if address.lookups:
-        return _load_indirectly(code, name, value.buffer, address, shape, tiles)
-    tile = code.allocate(f"{name}_tile", value.dtype, shape)
-    across, *along = _pattern(code, address, shape, words(value.dtype))
-    if code.frame.layout.is_transposed(value):
-        source = _window(code, name, value.buffer, address, [*along, across])
-        code(call("load_transposed", tile.name, source))
+        return _load_indirectly(code, value.buffer, address, shape, tiles)
+    tile = code.allocate(f"{code.buffers[value.buffer]}_tile", value.dtype, shape)
+    if (spacing := code.frame.layout.spacing(value)) > 1:
+        *outer, last = shape
+        span = normal((shape[last] - 1) * spacing + 1)
+        runs = _steps(code, address, {axis: shape[axis] for axis in outer}, 1)
+        window = _window(code, value.buffer, address, [runs[0], *merged([*runs[1:], (1, span)])])
+        code(call("load_spaced", tile.name, window, as_python(shape[last]), str(spacing)))
     else:
-        source = _window(code, name, value.buffer, address, [across, *along])
-        code.issue("dma_copy", tile.name, source)
+        window, is_transposed = source(code, fetch)
+        code(call("load_transposed" if is_transposed else "nisa.dma_copy", tile.name, window))
     return tile
 
 
-def store(code: Code, write: Write, name: str, tile: Tile) -> None:
+def source(code: Code, fetch: Fetch) -> tuple[str, bool]:
+    """The window that a direct load reads, and whether that is its tile's transpose."""
+    value, address = fetch.result.value, fetch.window.address
+    assert isinstance(value, Load)
+    across, *along = _pattern(code, address, code.shape(fetch.result.sequences), words(value.dtype))
+    is_transposed = code.frame.layout.is_transposed(value)
+    pattern = [*along, across] if is_transposed else [across, *along]
+    return _window(code, value.buffer, address, pattern), is_transposed
+
+
+def store(code: Code, write: Write, tile: Tile) -> None:
     place, address = write.window.place, write.window.address
     buffer = place.memory
     assert isinstance(buffer, Buffer)
     across, *along = _pattern(code, address, tile.shape, words(buffer.dtype))
     access = Store(buffer, place.index, write.source.value)
     if len(along) == 1 and code.frame.layout.is_transposed(access):
-        target = _window(code, name, buffer, address, [*along, across])
+        target = _window(code, buffer, address, [*along, across])
         code(call("store_transposed", target, code.view(tile)))
     else:
-        target = _window(code, name, buffer, address, [across, *along])
+        target = _window(code, buffer, address, [across, *along])
         code.issue("dma_copy", target, code.view(tile))
 
 
@@ -74,24 +86,24 @@ def indirect_pattern(code: Code, buffer: Buffer, address: Address, run: Shape) -
     return [(1, code.frame.partitions), *_pattern(code, address, run, words(buffer.dtype))[1:]]
 
 
-def flat(name: str, buffer: Buffer) -> str:
+def flat(code: Code, buffer: Buffer) -> str:
     """A run-time offset counts in steps of the tensor's first dimension."""
-    return f"{name}.reshape(({extent(buffer) * words(buffer.dtype)},))"
+    return f"{code.buffers[buffer]}.reshape(({extent(buffer) * words(buffer.dtype)},))"
 
 
 def _load_indirectly(
-    code: Code, name: str, buffer: Buffer, address: Address, shape: Shape, tiles: Mapping[Var, Tile]
+    code: Code, buffer: Buffer, address: Address, shape: Shape, tiles: Mapping[Var, Tile]
 ) -> Tile:
     """One transfer takes one offset for each partition, so there is one for each column of them."""
     varying = {axis for found in address.lookups for axis in found.axes}
     picked = {axis: n for axis, n in shape.items() if axis in varying}
     run = {axis: n for axis, n in shape.items() if axis not in varying}
     offsets = looked_up(code, buffer, address, picked, tiles)
-    tile = code.allocate(f"{name}_tile", buffer.dtype, picked | run)
+    tile = code.allocate(f"{code.buffers[buffer]}_tile", buffer.dtype, picked | run)
     pattern = text(indirect_pattern(code, buffer, address, run))
     views = [(offsets.name, 1), (tile.name, product(run.values()) * words(buffer.dtype))]
     with code.each_group(picked, views) as (column, piece):
-        source = call(f"{flat(name, buffer)}.ap", pattern, vector_offset=column)
+        source = call(f"{flat(code, buffer)}.ap", pattern, vector_offset=column)
         code.issue("dma_copy", piece, source)
     return tile
 
@@ -124,9 +136,9 @@ def _start(code: Code, address: Address, scale: int) -> tuple[Size, dict[str, in
     return start, counters
 
 
-def _window(code: Code, name: str, buffer: Buffer, address: Address, pattern: Pattern) -> str:
+def _window(code: Code, buffer: Buffer, address: Address, pattern: Pattern) -> str:
     start, counters = _start(code, address, words(buffer.dtype))
-    options = {}
+    name, options = code.buffers[buffer], {}
     if counters:
         # A run-time offset cannot be negative, so one that runs backwards starts from its end.
         lasts = {str(level.counter): _last_start(level) for level in code.frame.rolled}
@@ -134,7 +146,7 @@ def _window(code: Code, name: str, buffer: Buffer, address: Address, pattern: Pa
         terms = f"[{', '.join(counters)}]", str(list(counters.values())), str(-lowest)
         shift = options["scalar_offset"] = code.name("shift")
         code(f"{shift} = {call('run_time_offset', *terms)}")
-        name, start = flat(name, buffer), normal(start + lowest)
+        name, start = flat(code, buffer), normal(start + lowest)
     return call(f"{name}.ap", text(pattern), offset=as_python(start), **options)
 
 

@@ -10,6 +10,7 @@ from accel_backend.nki.simulator.isa import checks, enums
 from accel_backend.nki.simulator.memory import Buffer, Memory
 from accel_backend.nki.simulator.registers import Register
 from accel_backend.nki.simulator.view import View
+from lowering.targets.nki import costs
 from lowering.targets.nki.chips import Engine
 
 
@@ -68,7 +69,7 @@ def core_barrier(
     checks.tensors(data)
     core = current_core()
     if core.timeline:
-        core.timeline.barrier()
+        core.timeline.barrier(costs.BARRIER_SECONDS * (core.team.size > 1))
         return
     memory = data.memory
     written_so_far = Memory(memory.data)

@@ -3,9 +3,18 @@
 import nki.isa as nisa
 import nki.language as nl
 
-from lowering.targets.nki.library.tiles import as_rows, equals, spare_engine, transposed, triangle
+from lowering.targets.nki.library.tiles import (
+    as_rows,
+    equals,
+    load_transposed,
+    spare_engine,
+    transposed,
+    triangle,
+)
 
 _TAKEN = 1e9  # beyond any matrix's number
+_TRANSFER_WIDTH = 4096  # elements in each partition
+_LONG_RUN = 8  # tiles, whose depth a transpose reads at nearly full speed
 
 
 def matmul(
@@ -44,6 +53,29 @@ def integer_matmul(
             part = nl.ndarray(result.shape, nl.int32)
             matmul(part, left, right, False)
             nisa.tensor_tensor(result, result, part, nl.add, engine=nisa.engine.gpsimd)
+
+
+def load_factor(source: nl.NkiTensor, is_transposed: bool, dtype: str) -> list[nl.NkiTensor]:
+    """From a `[depth, width]` window on HBM, or its transpose, several tiles in each transfer."""
+    depth, width = source.shape[1 if is_transposed else 0], source.shape[0 if is_transposed else 1]
+    most = max(_LONG_RUN if is_transposed else 1, _TRANSFER_WIDTH // width)
+    tiles, start = [], 0
+    while start < depth:
+        rows, count = min(128, depth - start), max(1, min(most, (depth - start) // 128))
+        blocks, span = nl.ndarray((rows, count, width), source.dtype), nl.ds(start, rows * count)
+        if not is_transposed:
+            nisa.dma_copy(blocks, source[span, :].reshape_dim(0, (count, rows)).permute((1, 0, 2)))
+        elif nisa.get_nc_version() != nisa.nc_version.gen2:
+            nisa.dma_transpose(blocks, source[:, span].reshape_dim(1, (count, rows)), (2, 1, 0))
+        else:
+            for i in range(count):
+                load_transposed(blocks[:, i, :], source[:, nl.ds(start + i * rows, rows)])
+        for i in range(count):
+            tiles.append(blocks.view(dtype)[:, i, :])
+            if dtype != source.dtype:
+                nisa.tensor_copy(blocks.view(dtype)[:, i, :], blocks[:, i, :])
+        start += rows * count
+    return tiles
 
 
 def empty_factor(depth: int, width: int, dtype: str) -> list[nl.NkiTensor]:

@@ -32,6 +32,15 @@ def load_transposed(tile: nl.NkiTensor, source: nl.NkiTensor) -> None:
             _transpose_by_vector(tile[:, nl.ds(start, count)], block)
 
 
+def load_spaced(tile: nl.NkiTensor, source: nl.NkiTensor, count: int, spacing: int) -> None:
+    """Fill a tile from runs that hold `count` of its elements each, `spacing` apart."""
+    rows, runs, span = tile.shape[0], tile.shape[1] // count, (count - 1) * spacing + 1
+    whole = nl.ndarray((rows, runs * span), tile.dtype)
+    nisa.dma_copy(whole, source)
+    wanted = whole.ap([[runs * span, rows], [span, runs], [spacing, count]])
+    nisa.tensor_copy(tile, wanted, engine=spare_engine())
+
+
 def store_transposed(target: nl.NkiTensor, tile: nl.NkiTensor) -> None:
     """Write a `[p, n]` tile to a `[n, p]` window on HBM, in runs of `p` elements."""
     width = tile.shape[1]
