@@ -73,6 +73,8 @@ class Partition:
             self._readers[source].append(unit)
         chains = list(self._chains())
         self._dependencies = self._connect(demand, chains)
+        for cast, product in units.rounded.items():
+            self._try_merge(product, cast)
         for chain in chains:
             self._try_chain(chain)
         mergeable = ((source, unit) for source, unit in edges if source is not unit.overwrites)
@@ -93,6 +95,11 @@ class Partition:
                 named = next((each for each in origins if each is not source.origin), reader.origin)
                 apart[producer, consumer] = RefusedFusion(source.origin, named, reason)
         return list(apart.values())
+
+    def late_roundings(self) -> Iterator[Tensor]:
+        """The casts of products that are written to memory before they are rounded."""
+        for group in (each for each in self.groups if each.target.limits.rounds_stored_products):
+            yield from filter(None, map(self._units.roundings.get, self._outputs(group.members)))
 
     def tried(self, group: Group, is_fusion: bool = False) -> tuple[Candidate, Verdict]:
         if not group.tried:

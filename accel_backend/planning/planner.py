@@ -96,13 +96,17 @@ def _plain(refused: Iterable[RefusedFusion]) -> Iterator[Unfused]:
 
 
 def _partition(translation: Translation, demand: Demand, trials: Trials) -> Partition:
-    """A unit that its target refuses gets another chance, with plain operands from memory."""
+    """A unit that its target refuses gets another chance, with plain operands from memory.
+
+    So does a product that would be written in more bits than its readers use.
+    """
     forced: set[Tensor] = set()
     while True:
         units = Units(demand.roots.values(), forced, translation.symbols.sizes)
         partition = Partition(translation, demand, units, trials)
         refused = (group for group in partition.groups if partition.tried(group)[1].refusal)
         operands = {r.tensor for group in refused for unit in group.members for r in unit.reads}
+        operands |= set(partition.late_roundings())
         operands = {tensor for tensor in operands if tensor.reads and tensor not in units}
         if not operands:
             return partition

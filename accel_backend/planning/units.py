@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable
 import networkx as nx
 
 from accel_backend.planning.frozen import is_worth_keeping
-from lowering.ir import OPS, Dot, Map, Read, Tensor
+from lowering.ir import OPS, Cast, Dot, Map, Read, Tensor
+from lowering.ir.dtypes import HALVES
 from lowering.sizes import Sizes
 
 MOST_INLINED = 48  # operators that one unit takes in
@@ -29,6 +30,8 @@ class Units:
         self.members = {*self._roots, *forced, *(t for t in overwritten if t and t.body)}
         self.hoisted: set[Tensor] = set()  # costly, and read many times over by a larger tensor
         self.folded: set[Tensor] = set()  # computed once, and read at every call
+        self.roundings = _roundings(self.order)  # for a product, the cast that alone reads it
+        self.rounded = {cast: x for x, cast in self.roundings.items() if cast in forced}
         self.sources: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # units and inputs read
         self._cut_chains_of_lookups()
         self._choose()
@@ -87,7 +90,7 @@ class Units:
         reduced = {r.tensor for t in self.order if t.stage and not _is_product(t) for r in t.reads}
         recipes: dict[Tensor, set[Tensor]] = {}  # what is loaded or computed at the full size
         for tensor in self.order:
-            if tensor.is_in_memory or tensor.stage or _is_costly(tensor):
+            if tensor.is_in_memory or tensor in self.rounded or tensor.stage or _is_costly(tensor):
                 continue
             recipe = {tensor} if _computes(tensor) else set()
             for source in (read.tensor for read in tensor.reads):
@@ -95,7 +98,7 @@ class Units:
                     recipe |= recipes.get(source, {source})
             loaded = [t for t in recipe if t is not tensor and t not in recipes]
             most = 1 + MOST_REPEATED if loaded else MOST_REPEATED_UNLOADED
-            is_at_hand = all(t.is_in_memory or t in reduced for t in loaded)
+            is_at_hand = all(t.is_in_memory or t in reduced or t in self.rounded for t in loaded)
             if len(recipe) <= most and len(loaded) <= 1 and is_at_hand:
                 recipes[tensor] = recipe
         return set(recipes)
@@ -141,6 +144,18 @@ def _dependencies_first(roots: Iterable[Tensor]) -> list[Tensor]:
             pending += [] if read.tensor in graph else [read.tensor]
             graph.add_edge(tensor, read.tensor)
     return list(nx.dfs_postorder_nodes(graph, "roots"))[:-1] if graph else []
+
+
+def _roundings(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        for product in filter(_is_product, (read.tensor for read in tensor.reads)):
+            readers[product].append(tensor)
+    return {
+        product: cast
+        for product, (cast, *others) in readers.items()
+        if isinstance(cast.body, Cast) and cast.dtype in HALVES and not others
+    }
 
 
 def is_total(tensor: Tensor) -> bool:

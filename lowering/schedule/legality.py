@@ -38,6 +38,7 @@ class FusionLimits:
     longest_row: int = 1 << 14  # that several passes find at hand
     chains_products: bool = False  # whether a fold may weigh values, and so hold a second product
     pairs_products: bool = False  # whether elementwise work may read two products of one shape
+    rounds_stored_products: bool = False  # whether one that is written to memory is rounded first
     tiles_reductions: bool = False  # whether it places stages by `place_stages`
     tests_tiles: bool = False  # whether a loop can skip a tile because of what its data says
     scatters_as_rows: bool = False  # whether it tiles the axes along which writes meet as rows

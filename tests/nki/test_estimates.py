@@ -43,6 +43,7 @@ FUSIONS = {
     "down the columns": (lambda x: (x - x.mean(0)) / x.std(0), [(F32, 16384, 256)]),
     "norm of few rows": (lambda x: F.silu(F.group_norm(x, 32)), [(F32, 2, 320, 64, 64)]),
     "deep maximum": (lambda x, w: (x @ w.T).amax(1), [(BF16, 1024, 8192), (BF16, 4096, 8192)]),
+    "stored scores": (lambda x, w: (x @ w.T).softmax(1), [(BF16, 256, 128), (BF16, 32000, 128)]),
     "deep router": (lambda x, w: (x @ w.T).topk(8), [(BF16, 2048, 7168), (BF16, 256, 7168)]),
     "few queries": (lambda q, c: (q @ c.T).topk(64), [(BF16, 16, 128), (BF16, 200_000, 128)]),
     "one sampler": (sampler, [(BF16, 1, 128256)]),

@@ -102,3 +102,9 @@ def test_attention_skips_the_tiles_that_a_window_rules_out(condition):
         (kernel,) = check(fn, *torch.randn(3, 2, 150, 16)).kernels
     assert "turn_into(stationary" in kernel.source
     assert "rolled" in condition or "min(150, r1_size + r1_tile)" in kernel.source
+
+
+def test_a_half_product_is_rounded_before_it_goes_to_memory():
+    operands = (whole(rows, 8, dtype=torch.bfloat16) for rows in (6, 1100))
+    report = check(lambda x, w: (x @ w.T).softmax(1), *operands)
+    assert report.intermediate_bytes == 2 * 6 * 1100

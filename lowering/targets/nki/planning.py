@@ -31,7 +31,12 @@ from lowering.targets.nki.routines import routine_for
 from lowering.targets.nki.schedule import NkiSchedule, final_placement, schedule_of
 
 LIMITS = FusionLimits(
-    on_chip=1024, enough_rows=2, small_work=1 << 16, chains_products=True, scatters_as_rows=True
+    on_chip=1024,
+    enough_rows=2,
+    small_work=1 << 16,
+    chains_products=True,
+    rounds_stored_products=True,
+    scatters_as_rows=True,
 )
 SBUF_BYTES = min(chip.sbuf_bytes for chip in CHIPS.values())  # one source serves every chip
 LARGE_K = 64  # beyond it, a routine may be worth sending the scores through memory
