@@ -88,9 +88,9 @@ class Printer(ProductPrinter):
                     each.end_stretch()
 
     def compute(self, compute: Compute) -> None:
-        if compute.result.value not in self._schedule.weights:
+        if not (function := self._schedule.exponentials.get(compute.result.value)):
             return super().compute(compute)
-        self.assign(compute.result, f"weight_f32({self.get(compute.operands[0])})")
+        self.assign(compute.result, f"{function}({self.get(compute.operands[0])})")
 
     def when(self, when: When) -> None:
         assert isinstance(when.condition, Window)

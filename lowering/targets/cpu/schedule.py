@@ -17,8 +17,6 @@ from lowering.ir import (
     Dot,
     Kernel,
     Load,
-    Map,
-    Piece,
     Reduce,
     Scan,
     Stage,
@@ -29,7 +27,6 @@ from lowering.ir import (
     walk,
     without,
 )
-from lowering.ir.folds import Softmax
 from lowering.passes.bounds import INT32_MAX
 from lowering.refusal import Refusal
 from lowering.schedule import Grid, Indexing, Pass, Placement, Schedule, Tiling
@@ -39,6 +36,7 @@ from lowering.schedule.split import can_split, split
 from lowering.sizes import Size, Sizes, ceil_div, floor_div
 from lowering.targets.cpu.arrangement import Arranger
 from lowering.targets.cpu.costs import Costs
+from lowering.targets.cpu.exponentials import cheaper_exponentials
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.product.chain import plan_chain
 from lowering.targets.cpu.product.choice import plan_product
@@ -71,13 +69,8 @@ class CpuSchedule(Schedule):
         return Narrowing(self.kernel, self.sizes)
 
     @cached_property
-    def weights(self) -> set[Value]:
-        """The exponentials of an online softmax, which are at most 1 and sum to at least that."""
-        values = self.kernel.values
-        if not all(isinstance(x.folder, Softmax) for x in values if isinstance(x, Piece)):
-            return set()
-        exponentials = (x for x in values if isinstance(x, Map) and x.op == "exp")
-        return {x for x in exponentials if self.placement.pieces(x) and x.dtype == torch.float32}
+    def exponentials(self) -> dict[Value, str]:
+        return cheaper_exponentials(self.placement)
 
     @cached_property
     def work(self) -> dict[Bundle | Stage, Size]:

@@ -69,7 +69,7 @@ class Search(Accumulator):
     @property
     def pool_size(self) -> Size:
         """In keys, as `POOL` in `select.h`."""
-        return 2 * (3 * self.stage.k + 4 * self.costs.lanes)
+        return 2 * (3 * self.stage.k + 5 * self.costs.lanes)
 
     def pointers(self, results: tuple[Window, ...]) -> str:
         return ", ".join(map(self.printer.pointer, results))
@@ -95,13 +95,21 @@ class Network(Search):
         self.name, k = self.code.name("state"), self.stage.k
         self.code(f"{self.type} {self.name}[{k}]; {self.order}_clear({self.name}, {k});")
 
+    @property
+    def wants_positions(self) -> bool:
+        return self.printer.kernel.results_of(self.stage) != [self.stage]
+
     def update(self, update: Update) -> None:
-        self.code(f"{self.order}_insert({self.name}, {self.stage.k}, {self.offered(update)});")
+        ranks = f"{self.name}, {self.stage.k}"
+        if self.wants_positions:
+            return self.code(f"{self.order}_insert({ranks}, {self.offered(update)});")
+        self.code(f"{self.order}_insert_value({ranks}, {self.vector(update.operands[0])});")
 
     def finish(self, *results: Window) -> None:
+        what, kept = ("ranks", results) if self.wants_positions else ("values", results[:1])
         stride = c_size(results[0].address.stride(self.stage.rank))
-        arguments = f"{self.name}, {self.stage.k}, {self.pointers(results)}, {stride}"
-        self.code(f"{self.order}_write_ranks({arguments});")
+        arguments = f"{self.name}, {self.stage.k}, {self.pointers(kept)}, {stride}"
+        self.code(f"{self.order}_write_{what}({arguments});")
 
 
 class PackedNetwork(Search):

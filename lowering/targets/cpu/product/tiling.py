@@ -155,8 +155,8 @@ class Tiler:
         if isinstance(self.dot, BitCount):  # which needs registers to count in
             return (4, 2) if vectors > 1 else (8, 1)
         # With 16 registers this block takes the fewest loads, and leaves none for other terms.
-        is_wide = vectors % 3 == 0 or (vectors >= 12 and not self.dot.groups)
-        if self.machine.registers < 32 and is_wide and self._is_plain_floats(plan):
+        is_even = vectors == 3 or vectors % 6 == 0 or (vectors >= 64 and not self.dot.groups)
+        if self.machine.registers < 32 and is_even and self._is_plain_floats(plan):
             return 4, 3
         return register_block(self.machine, vectors, plan.rows)
 
@@ -169,7 +169,7 @@ class Tiler:
         if rows <= FEW_ROWS or not self._is_plain_floats(plan):
             return None
         steps = NEAREST // (self._strip(plan) * self.dot.dtype.itemsize)
-        is_short = steps < plan.term.stretch and self.sizes.at_most(
+        is_short = steps < min(plan.term.stretch, self.depth) and self.sizes.at_most(
             volume(self.dot.over), DEEPEST_SHALLOW
         )
         return steps if is_short else None
@@ -181,8 +181,8 @@ class Tiler:
         return ROW_STEP if rows >= ROW_STEP else plan.block[0]
 
     def _largest_tile(self, plan: ProductPlan) -> tuple[int, int]:
-        if plan.form is Form.FEW_ROWS:
-            return ROWS, 4 * COLUMNS
+        if plan.form is Form.FEW_ROWS:  # memory is fastest in long runs, so the sums fill the cache
+            return ROWS, min(self.cache // 4 // self.costs.volume([plan.rows]), 16 * COLUMNS)
         if not plan.keeps_panel:
             columns = COLUMNS
         elif self.dot.groups or not plan.reads_scalars_in_place(self.dot):

@@ -23,6 +23,29 @@ INLINE eight_lanes parted(eight_lanes v, unsigned choice) {
 }
 #endif
 
+// Stores the places of the bits that are set, counted from `start`, and returns their number. The
+// first few are written whether they exist or not, since a branch on each would be a coin toss.
+#define store_places(to, start, set)                                                              \
+    ({                                                                                            \
+        uint64_t left = set;                                                                      \
+        const int places = __builtin_popcountll(left);                                            \
+        int done = 0;                                                                             \
+        do {                                                                                      \
+            UNROLLED for (int i = 0; i < 2 + LANES / 6; i++, left &= left - 1)                    \
+                (to)[done++] = (start) + lowest_bit(left);                                        \
+        } while (__builtin_expect(left != 0, 0));                                                 \
+        places;                                                                                   \
+    })
+
+// Of no bits it is any number.
+INLINE int lowest_bit(uint64_t word) {
+#ifdef __BMI__
+    return __builtin_ia32_tzcnt_u64(word);
+#else
+    return __builtin_ctzll(word | 1ull << 63);
+#endif
+}
+
 // Stores the chosen lanes one after another. It may write a whole vector.
 #define store_chosen(to, vector, choice)                                                          \
     do {                                                                                          \

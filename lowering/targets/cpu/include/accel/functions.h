@@ -110,22 +110,33 @@ DEFINE_FLOAT(f64, vi64, INT64_MAX)
 #define polynomial(T, x, ...)                                                                     \
     horner_##T(x, (const T[]){__VA_ARGS__}, sizeof((const T[]){__VA_ARGS__}) / sizeof(T))
 
-// exp(x) = 2^n exp(r). The power is applied in two steps, so that results may be subnormal.
-INLINE vf32 exp_f32(vf32 x) {
-    x = clamp_f32(x, -104, 89);
-    const vf32 shifter = splat_f32(0x1.8p23f);  // adding it leaves a whole number in the low bits
+// exp(x) = 2^n exp(r), for x from -104 to 89. No one float holds every such 2^n, so it takes two
+// factors, unless `lift` is given: a number that brings n + lift between -127 and 126.
+INLINE vf32 exp_within(vf32 x, const int lift) {
+    // Adding it leaves a whole number in the low bits, with the bias of each factor's exponent.
+    const vf32 shifter = splat_f32(0x1.8p23f + (lift ? 128 + lift : 254));
     vf32 shifted = fma_f32(x, splat_f32(1.44269504f), shifter), n = shifted - shifter;
     vf32 r = fma_f32(n, splat_f32(2.12194440e-4f), fma_f32(n, splat_f32(-0.693359375f), x));
+#if AVX512
+    const f32 unit = 1;
+#else
+    const f32 unit = lift ? __builtin_ldexpf(1, -1 - lift) : 1;
+#endif
     vf32 y = polynomial(
-        f32, r, 0.0013814558f, 0.00836873613f, 0.041668389f, 0.166665211f, 0.49999994f, 1, 1);
+        f32, r, 0.0013814558f * unit, 0.00836873613f * unit, 0.041668389f * unit,
+        0.166665211f * unit, 0.49999994f * unit, unit, unit);
 #if AVX512
     __asm__("vscalefps %1, %0, %0" : "+v"(y) : "v"(n));
     return y;
 #else
-    vi32 power = (vi32)shifted - (vi32)shifter, half = power >> 1;
-    return y * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
+    const vi32 power = (vi32)shifted << 23, half = (vi32)shifted >> 1 << 23;
+    return lift ? y * (vf32)power : y * (vf32)half * (vf32)(power - half);
 #endif
 }
+
+// These give the same bits.
+INLINE vf32 exp_f32(vf32 x) { return exp_within(clamp_f32(x, -104, 89), 0); }
+INLINE vf32 exp_of_negative(vf32 x) { return exp_within(larger_f32(splat_f32(-104), x), 64); }
 
 // exp(x) for x <= 0, as a weight beside one of 1, which dwarfs the error that x brings into a small
 // result. Those too small to count are 0: a subnormal number takes some processors a hundred cycles.
@@ -164,7 +175,7 @@ INLINE vf64 exp_f64(vf64 x) {
     return y * (vf64)((half + 1023) << 52) * (vf64)((power - half + 1023) << 52);
 }
 
-INLINE vf32 sigmoid_f32(vf32 x) { return 1 / (1 + exp_f32(-x)); }
+INLINE vf32 sigmoid_f32(vf32 x) { return 1 / (1 + exp_within(clamp_f32(-x, -80, 89), -4)); }
 INLINE vf64 sigmoid_f64(vf64 x) { return 1 / (1 + exp_f64(-x)); }
 
 // x = 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.

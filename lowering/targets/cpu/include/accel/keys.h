@@ -67,10 +67,10 @@ static void K(sort_by_counting)(
         const i64 end = least(start + LANES, count);
         KEYS mine = K(load)(keys + start, LANES), places = K(splat)(end);
         KEYS position = convert(LANE_NUMBERS, KEYS) + (KEY)start;
-        for (i64 i = 0; i < start; i++) places += mine > keys[i];
+        _Pragma("GCC unroll 4") for (i64 i = 0; i < start; i++) places += mine > keys[i];
         for (i64 i = start; i < end; i++)
             places += (mine > keys[i]) | (mine == keys[i]) & (position <= (KEY)i);
-        for (i64 i = end; i < count; i++) places -= mine < keys[i];
+        _Pragma("GCC unroll 4") for (i64 i = end; i < count; i++) places -= mine < keys[i];
         for (i64 i = start; i < end; i++) {
             sorted_keys[places[i - start]] = keys[i];
             sorted_tags[places[i - start]] = tags[i];

@@ -173,6 +173,30 @@ DEFINE_LOOK_UP(bf16)
         length;                                                                                   \
     })
 
+// Each round zips the vectors that are `apart`. With AVX2, a zip across the halves of a register takes
+// three instructions, so the halves are turned by themselves and then exchanged.
+#define ZIP_ROUND(a, b, apart, pattern, second)                                                   \
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {                                                \
+        const int group = i / (apart) * 2 * (apart), at = group + i % (apart);                    \
+        b[2 * i] = shuffle(a[at], a[at + (apart)], pattern, 0);                                   \
+        b[2 * i + 1] = shuffle(a[at], a[at + (apart)], pattern, second);                          \
+    }                                                                                             \
+    UNROLLED for (int i = 0; i < LANES; i++) a[i] = b[i];
+#if LANES == 8 && !AVX512
+#define ZIPPED_IN_HALVES(start, lane) ((lane) / 4 * 4 + ZIPPED(start, (lane) % 4))
+#define HALVES(start, lane) ((start) + (lane) % 4 + (lane) / 4 * LANES)
+#define turn_square(a, b)                                                                         \
+    ZIP_ROUND(a, b, 2, ZIPPED_IN_HALVES, 2)                                                       \
+    ZIP_ROUND(a, b, 2, ZIPPED_IN_HALVES, 2)                                                       \
+    ZIP_ROUND(a, b, 4, HALVES, 4)                                                                 \
+    UNROLLED for (int i = 0; i < LANES; i++) a[i] = b[i % 4 * 2 + i / 4];
+#else
+#define turn_square(a, b)                                                                         \
+    UNROLLED for (int round = 1; round < LANES; round *= 2) {                                     \
+        ZIP_ROUND(a, b, LANES / 2, ZIPPED, LANES / 2)                                             \
+    }
+#endif
+
 // Turns `rows` x `columns` elements round, a square of vectors at a time. The rows of `to` are
 // padded to whole vectors.
 #define DEFINE_TRANSPOSE(T, STORED, load)                                                         \
@@ -186,13 +210,7 @@ DEFINE_LOOK_UP(bf16)
                     __builtin_prefetch(line + LANES * from_stride, 0, 2);                         \
                     a[i] = load(line, n);                                                         \
                 }                                                                                 \
-                UNROLLED for (int round = 1; round < LANES; round *= 2) {                         \
-                    UNROLLED for (int i = 0; i < LANES / 2; i++) {                                \
-                        b[2 * i] = shuffle(a[i], a[i + LANES / 2], ZIPPED, 0);                    \
-                        b[2 * i + 1] = shuffle(a[i], a[i + LANES / 2], ZIPPED, LANES / 2);        \
-                    }                                                                             \
-                    UNROLLED for (int i = 0; i < LANES; i++) a[i] = b[i];                         \
-                }                                                                                 \
+                turn_square(a, b);                                                                \
                 UNROLLED for (int i = 0; i < LANES; i++)                                          \
                     if (i < n) store_##T(to + (column + i) * to_stride + row, a[i], LANES);       \
             });                                                                                   \

@@ -23,10 +23,11 @@
 #define WORST_VALUE ((ELEMENT)(LARGEST ? -__builtin_inf() : __builtin_inf()))
 #define LAST_VALUE (NAN_FIRST ? WORST_VALUE : (ELEMENT)__builtin_nan(""))
 INLINE KEYS O(reflect)(KEYS raw) { return raw ^ (raw >> (8 * sizeof(KEY) - 1) & ~SIGN); }
-INLINE KEYS O(keys)(VALUES v) {
+INLINE KEYS O(signed_keys)(VALUES v) {
     KEYS nan = K(splat)(NAN_FIRST ? ~SIGN : SIGN + 1);
-    return K(blend)(v != v, nan, O(reflect)((KEYS)(v + 0)) ^ FLIP);
+    return K(blend)(v != v, nan, O(reflect)((KEYS)v) ^ FLIP);
 }
+INLINE KEYS O(keys)(VALUES v) { return O(signed_keys)(v + 0); }
 INLINE KEYS O(tags)(VALUES v, KEYS positions) { return positions | (KEYS)v & SIGN; }
 INLINE VALUES O(bar)(KEYS keys) { return (VALUES)O(reflect)(keys ^ FLIP); }
 INLINE VALUES O(values)(KEYS keys, KEYS tags) { return E(copysign)(O(bar)(keys), (VALUES)tags); }
@@ -34,6 +35,7 @@ INLINE VALUES O(values)(KEYS keys, KEYS tags) { return E(copysign)(O(bar)(keys),
 #define WORST_VALUE (SIGN ^ FLIP)
 #define LAST_VALUE WORST_VALUE
 INLINE KEYS O(keys)(VALUES v) { return v ^ FLIP; }
+INLINE KEYS O(signed_keys)(VALUES v) { return v ^ FLIP; }
 INLINE KEYS O(tags)(VALUES v, KEYS positions) { return positions; }
 INLINE VALUES O(bar)(KEYS keys) { return keys ^ FLIP; }
 INLINE VALUES O(values)(KEYS keys, KEYS tags) { return keys ^ FLIP; }

@@ -1,7 +1,7 @@
 // Top-k, in the order of `order.h`.
 
 // Pool sizes, in keys. The emitter reserves memory by the same formulas.
-#define ROOM(k) (3 * (k) + 4 * LANES)
+#define ROOM(k) (3 * (k) + 5 * LANES)
 #define POOL(k) (2 * ROOM(k))
 
 // The best one of each lane. With the lanes along the row, `fold` then finds the best of those.
@@ -44,12 +44,25 @@ INLINE void O(insert)(O(best) *ranks, const int k, VALUES v, i64 position) {
     }
 }
 
+// Where only the values are wanted, ties need no order, and a key can keep its sign.
+INLINE void O(insert_value)(O(best) *ranks, const int k, VALUES v) {
+    KEYS key = O(signed_keys)(v);
+    UNROLLED for (int i = 0; i < k; i++) {
+        const KEYS old = ranks[i].key;
+        ranks[i].key = K(larger)(key, old), key = K(smaller)(key, old);
+    }
+}
+
 // Both results have a whole vector for each rank, `stride` apart.
 INLINE void O(write_ranks)(O(best) *ranks, const int k, ELEMENT *values, i32 *positions, i64 stride) {
     UNROLLED for (int i = 0; i < k; i++) {
         E(store)(values + i * stride, O(values)(ranks[i].key, ranks[i].tag), LANES);
         store_i32(positions + i * stride, O(positions)(ranks[i].tag), LANES);
     }
+}
+
+INLINE void O(write_values)(O(best) *ranks, const int k, ELEMENT *values, i64 stride) {
+    UNROLLED for (int i = 0; i < k; i++) E(store)(values + i * stride, O(bar)(ranks[i].key), LANES);
 }
 
 // A pool, for long rows: it gathers whatever passes its bar, and when it is full, it keeps the
@@ -162,18 +175,25 @@ INLINE void O(pools_finish)(O(pools) *all, ELEMENT *values, i32 *positions, i64 
 // A row that is at hand is read twice. The best of each of 2k groups are different elements, so
 // the k-th of those is a bar from the start, which not many more than k elements pass.
 
+#define ROUNDS 8  // streams through the row at a time
+
+INLINE VALUES O(better)(const ELEMENT *from, VALUES best) {
+    return LARGEST ? E(larger)(E(load)(from, LANES), best) : E(smaller)(E(load)(from, LANES), best);
+}
+
 INLINE ELEMENT O(first_bar)(const ELEMENT *row, i64 length, i64 k, KEY *bests) {
     const i64 groups = (2 * k + LANES - 1) / LANES * LANES, rounds = length / groups;
     // The groups interleave, so that each has its share of a sorted row's best.
-    for (i64 first = 0; first < rounds; first += 16) {
-        const i64 end = least(first + 16, rounds);
+    for (i64 first = 0; first < rounds; first += ROUNDS) {
+        const i64 count = least(ROUNDS, rounds - first);
         for (i64 group = 0; group < groups; group += LANES) {
+            const ELEMENT *from = row + first * groups + group;
             VALUES best = first ? (VALUES)K(load)(bests + group, LANES) : E(splat)(WORST_VALUE);
-            for (i64 round = first; round < end; round++) {
-                VALUES v = E(load)(row + round * groups + group, LANES);
-                best = LARGEST ? E(larger)(v, best) : E(smaller)(v, best);
-            }
-            K(store)(bests + group, end == rounds ? O(keys)(best) : (KEYS)best, LANES);
+            if (count == ROUNDS)
+                UNROLLED for (int i = 0; i < ROUNDS; i++) best = O(better)(from + i * groups, best);
+            else
+                for (int i = 0; i < count; i++) best = O(better)(from + i * groups, best);
+            K(store)(bests + group, first + count == rounds ? O(keys)(best) : (KEYS)best, LANES);
         }
     }
     return O(bar)(K(splat)(K(find_floor)(bests, groups, k, k + k / 8 + 1)))[0];
@@ -190,28 +210,39 @@ INLINE void O(pool_fetch)(O(pool) *pool, const ELEMENT *row, i64 start) {
     }
 }
 
+// A bit for each of up to 4 vectors' elements, which is set if that passes the bar.
+INLINE uint64_t O(passing_from)(const ELEMENT *from, i64 count, VALUES bar) {
+    uint64_t passing = 0;
+    if (count >= 4 * LANES)
+        UNROLLED for (int i = 0; i < 4 * LANES; i += LANES)
+            passing |= (uint64_t)O(passing)(E(load)(from + i, LANES), bar) << i;
+    else
+        FOR_LANES(i, count, {
+            passing |= (uint64_t)(O(passing)(E(load)(from + i, n), bar) & (1 << n) - 1) << i;
+        });
+    return passing;
+}
+
 static __attribute__((unused)) void O(of_row)(
     const ELEMENT *row, i64 length, i64 k, KEY *memory, ELEMENT *values, i32 *positions) {
     O(pool) pool = O(pool_start)(memory, k);
     if (length >= 4 * k + 2 * LANES) pool.bar = O(first_bar)(row, length, k, memory);
     KEY *tags = memory + ROOM(k);
-    i64 fetched = 0;
-    for (i64 start = 0; start < length; start += 2 * LANES) {
-        const VALUES bar = E(splat)(pool.bar);
-        i64 count = pool.count;
-        FOR_LANES(i, least(2 * LANES, length - start), {
-            unsigned lanes = O(passing)(E(load)(row + start + i, n), bar) & ((1 << n) - 1);
-            store_chosen(tags + count, convert(LANE_NUMBERS + (i32)(start + i), KEYS), lanes);
-            count += __builtin_popcount(lanes);
+    i64 fetched = 0, count = 0;
+    VALUES bar = E(splat)(pool.bar);
+    for (i64 start = 0; start < length; start += 4 * LANES) {
+        uint64_t passing = O(passing_from)(row + start, length - start, bar);
+        UNROLLED for (int i = 0; i < 4 * LANES; i += 64 / sizeof(ELEMENT))
             __builtin_prefetch(row + length + start + i);  // most often the next row
-        });
-        pool.count = count;
-        if (pool.count > ROOM(k) - 3 * LANES) {
+        if (__builtin_expect(count + __builtin_popcountll(passing) > ROOM(k) - LANES, 0)) {
+            pool.count = count;
             O(pool_fetch)(&pool, row, fetched);
             O(pool_thin)(&pool);
-            fetched = pool.count;
+            fetched = count = pool.count, bar = E(splat)(pool.bar);
         }
+        count += store_places(tags + count, start, passing);
     }
+    pool.count = count;
     O(pool_fetch)(&pool, row, fetched);
     O(pool_finish)(&pool, values, positions);
 }
