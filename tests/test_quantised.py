@@ -55,6 +55,27 @@ def test_weights_are_never_unpacked_into_memory(name):
     assert len(report.kernels) == 1 and not report.fallbacks, str(report)
 
 
+COUNTS = [byte.bit_count() for byte in range(256)]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_table_is_a_population_count_for_as_long_as_it_holds_one(dynamic):
+    codes, counts = (bytes_of(3, 24), bytes_of(90, 24)), torch.tensor(COUNTS, dtype=torch.uint8)
+    other = counts.index_fill(0, torch.tensor(200), 0)
+    calls = [(*codes, table) for table in (counts, other, counts)]
+    trace = check(nearest_by_table, *calls, target="ir", exact=True, dynamic=dynamic)
+    assert ["popcount" in launch.source for launch in trace.ran] == [True, False, True]
+
+
+def test_a_literal_table_is_a_population_count(target):
+    def search(queries, codes):
+        return nearest_by_table(queries, codes, torch.tensor(COUNTS))
+
+    inputs = bytes_of(5, 24), bytes_of(90, 24)
+    check(search, inputs, target=target, exact=True)
+    assert "popcount" in explain(search, *inputs).kernels[0].source
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("scheme", ["int8", "int8 activations", "int4"])

@@ -5,8 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from accel_backend.planning.graph import Graph, Operation, OtherType, Ref, TensorType, substituted
+from accel_backend.planning.graph import (
+    Graph,
+    Operation,
+    OtherType,
+    Ref,
+    TensorType,
+    counting,
+    substituted,
+)
 from accel_backend.torch_compat import expression, finds_sizes, traced_range, user_line
+from lowering.patterns.bit_tables import is_byte_table
 
 _KINDS = {
     "placeholder": "input",
@@ -36,7 +45,8 @@ def traced_sizes(module: fx.GraphModule, graph: Graph) -> list[TracedRange]:
         for size in (*x.shape, *x.stride()) if is_strided else [x]:
             if isinstance(size, torch.SymInt):
                 symbolic[expression(size)] = size
-    return [TracedRange(*traced_range(symbolic[size])) for size in graph.size_arguments]
+    facts = {counting(x): TracedRange(1, 0, 1) for x in graph.inputs if x.is_byte_table}
+    return [facts.get(n) or TracedRange(*traced_range(symbolic[n])) for n in graph.size_arguments]
 
 
 def to_fx(graph: Graph) -> fx.Graph:
@@ -75,7 +85,8 @@ def _operation(node: fx.Node, module: fx.GraphModule) -> Operation:
     predicted = _type(node.meta.get("val"))
     traits = finds_sizes(node), kind == "input" and node.meta.get("is_frozen", False)
     details = *user_line(node), *traits, node.meta.get("copied_to", "")
-    return Operation(node.name, kind, target, args, kwargs, predicted, *details)
+    is_table = kind == "input" and is_byte_table(node)
+    return Operation(node.name, kind, target, args, kwargs, predicted, *details, is_table)
 
 
 def _plain(argument: Any) -> Any:

@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from accel_backend.torch_compat import is_view_operator, operator_name
+from lowering.patterns.bit_tables import counts_bits
 
 TracedSize: TypeAlias = Any  # an int, or one of torch's sympy expressions
 
@@ -67,6 +68,7 @@ class Operation:
     finds_sizes: bool = False  # from the data, as `nonzero` and `item` do
     is_frozen: bool = False  # an input that the user has promised not to change
     copied_to: str = ""  # the input whose new value it is, if the caller has no other use for it
+    is_byte_table: bool = False  # an input of which each call finds out whether it counts bits
 
     @cached_property
     def sources(self) -> tuple[str, ...]:
@@ -128,11 +130,14 @@ class Graph:
             for size, reader in found:
                 if isinstance(size, sympy.Expr) and not size.free_symbols <= readers.keys():
                     readers.setdefault(size, reader)
+            if given.is_byte_table:
+                readers[counting(given)] = f"counts_bits({argument})"
         return readers
 
     def size_reader(self) -> Callable[[Sequence[Any]], tuple[int, ...]]:
         """A function from a call's arguments to the values of `size_arguments`."""
-        return eval(f"lambda args: ({''.join(f'{r}, ' for r in self.size_arguments.values())})")
+        readers = "".join(f"{reader}, " for reader in self.size_arguments.values())
+        return eval(f"lambda args: ({readers})", {"counts_bits": counts_bits})
 
     def evaluate(self, size: TracedSize, sizes: Sequence[int]) -> int | None:
         """A size in the call that brings these `sizes`, or None if it depends on the data."""
@@ -153,6 +158,11 @@ class Graph:
         while self.is_view(self[name]):
             name = self[name].sources[0]
         return name
+
+
+def counting(table: Operation) -> sympy.Symbol:
+    """1 if the table holds bit counts, and otherwise 0. As a size, it gets guards and plans."""
+    return sympy.Symbol(f"counting_{table.name}", integer=True, nonnegative=True)
 
 
 def is_size(predicted: Any) -> bool:

@@ -9,7 +9,7 @@ from accel_backend.planning.duplicates import remove_duplicates
 from accel_backend.planning.found_sizes import defer_selections
 from accel_backend.planning.frozen import frozen_operations
 from accel_backend.planning.fx import from_fx, to_fx
-from accel_backend.planning.graph import Graph
+from accel_backend.planning.graph import Graph, counting
 from accel_backend.planning.in_place import write_in_place
 from accel_backend.planning.literals import move_literals
 from accel_backend.planning.liveness import Demand
@@ -50,6 +50,8 @@ def make_plan(graph: Graph, sizes: Sequence[int], runtimes: Runtimes) -> Plan:
     frozen = frozen_operations(graph)
     for node in nodes.nodes:
         node.meta["is_frozen"] = node.name in frozen
+        if (operation := node.meta["operation"]).is_byte_table:
+            node.meta["counts_bits"] = symbols.sizes.fix(symbols.size(counting(operation)))
     withheld: dict[Node, str] = {}
     unfused: list[RefusedFusion] = []
     unavoidable: set[Node] = set()

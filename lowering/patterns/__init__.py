@@ -6,6 +6,7 @@ operators around, and the rule's arguments. It returns what the rule would, or N
 
 from lowering.patterns import (  # noqa: F401
     bags,
+    bit_tables,
     chosen_keys,
     cosines,
     literals,
