@@ -25,13 +25,30 @@ def large_k(scale: float) -> Built:
     return partial(torch.topk, k=256), (torch.randn(round(256 * scale), 32768),)
 
 
+def very_large_k(scale: float) -> Built:
+    return partial(torch.topk, k=2048), (torch.randn(round(8 * scale), 151_936),)
+
+
+def short_sampling(scale: float) -> Built:
+    return (lambda x: (x / 0.8).softmax(-1).topk(50)), (torch.randn(round(64 * scale), 16_000),)
+
+
 def search_in_bfloat16(scale: float) -> Built:
-    queries, corpus = (torch.randn(rows, 64).bfloat16() for rows in (round(256 * scale), 100_000))
-    return (lambda queries, corpus: (queries @ corpus.T).topk(100)), (queries, corpus)
+    return _search(round(256 * scale), 100_000, depth=64, k=100)
+
+
+def deep_search(scale: float) -> Built:
+    return _search(round(64 * scale), 20_000, depth=384, k=32)
+
+
+def _search(*rows: int, depth: int, k: int) -> Built:
+    queries, corpus = (torch.randn(count, depth).bfloat16() for count in rows)
+    return (lambda queries, corpus: (queries @ corpus.T).topk(k)), (queries, corpus)
 
 
 BUILDERS = {name: workload.build for name, workload in (WORKLOADS | SERVING).items()}
-BUILDERS |= {each.__name__: each for each in (large_k, search_in_bfloat16)}
+SELECTIONS = large_k, very_large_k, short_sampling, search_in_bfloat16, deep_search
+BUILDERS |= {each.__name__: each for each in SELECTIONS}
 
 
 @dataclass(frozen=True)

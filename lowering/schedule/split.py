@@ -99,6 +99,11 @@ def split(
     return [insert_broadcasts(each) for each in (*kernels, kernel) if each.stores]
 
 
+def last_part(length: int, parts: int) -> int:
+    """It takes what the others leave over, and so is the longest."""
+    return length - (parts - 1) * (length // (parts * ALIGNMENT) * ALIGNMENT or length // parts)
+
+
 def _is_cut(value: Value, axis: Axis) -> bool:
     return isinstance(value, Stage | Scan) and axis in value.over
 

@@ -31,7 +31,7 @@ from lowering.ir.values import cast
 from lowering.passes.broadcast import without_broadcasts
 from lowering.refusal import Refusal
 from lowering.schedule.candidates import after_topk, at_positions, unflattened
-from lowering.schedule.split import can_split, split, store_densely
+from lowering.schedule.split import can_split, last_part, split, store_densely
 from lowering.sizes import Size, Sizes, ceil_div
 
 PART = 4096  # elements, of the pass that finds what the keys need of their whole row
@@ -93,10 +93,17 @@ def passes_apart(
     whole = replace(kernel, stores=tuple(store_densely(x, x.axes) for x in values))
     before: list[Kernel] = []
     if whole.stages and not whole.scans and can_split(whole, over[0]):
-        *before, whole = split(whole, over[0], ceil_div(sizes.hint(volume(over)), PART), sizes)
+        *before, whole = split(whole, over[0], _parts(over, sizes), sizes)
     if any(_over(value) & set(over) for value in whole.values):
         raise Refusal("each part of a long sort would go through the whole row")
     return before, [store.value for store in without_broadcasts(whole).stores]
+
+
+def _parts(over: Axes, sizes: Sizes) -> int:
+    """A last part just over `PART` would double the block that every part is padded to."""
+    length, fewest = sizes.hint(over[0].size), ceil_div(sizes.hint(volume(over)), PART)
+    room = PART // sizes.hint(volume(over[1:]))
+    return next((n for n in range(fewest, 2 * fewest) if last_part(length, n) <= room), fewest)
 
 
 def _over(value: Value) -> set[Axis]:

@@ -1,6 +1,7 @@
 """From a kernel to its launches: the rewrites that give a GPU enough programs, or less work."""
 
 import math
+from functools import partial
 
 from lowering.ir import Axis, Cutoff, Kernel, Scan, Stage, TopK, scans_used, volume, without
 from lowering.refusal import Refusal
@@ -9,7 +10,7 @@ from lowering.schedule.sieve import sieve
 from lowering.schedule.sorting import sort_long_rows
 from lowering.schedule.sorting.cutoffs import cut_off_in_runs
 from lowering.schedule.sorting.merging import LONGEST_ROW
-from lowering.schedule.split import ALIGNMENT, can_split, split
+from lowering.schedule.split import can_split, last_part, split
 from lowering.sizes import Sizes
 from lowering.targets.triton import methods, reductions
 from lowering.targets.triton.atomics import repeatable
@@ -117,9 +118,5 @@ def _choose_split(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> tuple[Axis, int] | 
 
 def _most_even(length: int, most: int) -> int:
     """The last part takes what is left over, and the launch lasts as long as it does."""
-
-    def last_part(parts: int) -> int:
-        return length - (parts - 1) * (length // (parts * ALIGNMENT) * ALIGNMENT or length // parts)
-
     most = min(most, length)
-    return min(range(max(2, most // 2), most + 1), key=last_part, default=1)
+    return min(range(max(2, most // 2), most + 1), key=partial(last_part, length), default=1)

@@ -22,6 +22,7 @@ LIMITS = FusionLimits(
     longest_row=16384,
     chains_products=True,
     pairs_products=True,
+    rounds_stored_products=True,
     tiles_reductions=True,
     tests_tiles=True,
     scatters_as_rows=True,
