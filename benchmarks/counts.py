@@ -38,7 +38,7 @@ def search_in_bfloat16(scale: float) -> Built:
 
 
 def deep_search(scale: float) -> Built:
-    return _search(round(64 * scale), 20_000, depth=384, k=32)
+    return _search(round(512 * scale), 20_000, depth=384, k=32)
 
 
 def _search(*rows: int, depth: int, k: int) -> Built:

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from accel_backend.runtime.triton import launcher
+from accel_backend.torch_compat import empty_strided_cuda
 from benchmarks.timing import Call, interleaved
 from tests.standin_gpu import build, device
 
@@ -29,8 +30,10 @@ def contenders(logits: torch.Tensor) -> dict[str, Call]:
     (binary, index), (blueprint, _) = load.call_args.args, built.call_args.args
     stream, addresses = torch.cuda.current_stream().cuda_stream, [x.data_ptr() for x in buffers]
     settings = 1, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None
+    layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in buffers[1:]]
     return {
         "The compiled kernel, given addresses": partial(binary.run, *settings, *addresses),
+        "Allocating its two results": lambda: [empty_strided_cuda(*each) for each in layouts],
         "accel's launch, with its results": partial(
             launcher.gpu_launcher(blueprint, index), logits
         ),

@@ -58,16 +58,37 @@ def load(binary: Any, device: int) -> Callable[..., None]:
     The device must be the current one, both now and at each launch.
     """
     run = binary.run  # this loads it, or finds that it needs more than the GPU has
-    function, metadata = binary.function, binary.packed_metadata
+    settings = binary.function, binary.packed_metadata, None, None, None
+    run, settings, takes_tuple = _native(run, settings) or (run, settings, False)
     stream, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
 
     def launch(programs: int, *args: int) -> None:
         if getattr(knobs.launch_enter_hook, "calls", True):  # a profiler listens
             binary[programs, 1, 1](*args)
+        elif takes_tuple:
+            run(programs, 1, 1, stream(device), *settings, args)
         else:
-            run(programs, 1, 1, stream(device), function, metadata, None, None, None, *args)
+            run(programs, 1, 1, stream(device), *settings, *args)
 
     return launch
+
+
+def _native(run: Any, settings: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], bool] | None:
+    """The C function inside a launcher, its settings, and whether it takes arguments as a tuple.
+
+    Those differ between releases, so they are read off a trial call that launches nothing. None
+    if the launcher has more to do at each call, or passes things on in another order.
+    """
+    needs = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+    if not hasattr(run, "launch") or any(getattr(run, each, 0) for each in needs):
+        return None
+    start, argument = (2, 1, 1, object()), object()  # the grid and the stream
+    with mock.patch.object(run, "launch") as native:
+        run(*start, *settings, argument)
+    *given, last = native.call_args.args
+    if tuple(given[:4]) != start or last not in (argument, (argument,)):
+        return None
+    return run.launch, tuple(given[4:]), last is not argument
 
 
 def cuobjdump() -> str:
