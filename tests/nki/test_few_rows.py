@@ -22,6 +22,7 @@ PROGRAMS = {
     "an inner axis": (lambda x: beams(x[..., :99]), lambda: [awkward(9, 3, 100)]),
     "a store along the row": (lambda x: x.softmax(-1), lambda: [awkward(40, 301)]),
     "no stage": (lambda x, y: x * y + 1, lambda: [awkward(32, 1600), whole(32, 1)]),
+    "overlapping parts": (lambda x, y: x * y + 1, lambda: [awkward(32, 1601), whole(32, 1)]),
     "a scan": (lambda x: x.abs().cumsum(-1), lambda: [whole(40, 120)]),
 }
 

@@ -24,15 +24,16 @@ from lowering.ir import (
     without,
 )
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.values import UNSET
 from lowering.passes.broadcast import without_broadcasts
-from lowering.refusal import Refusal
 from lowering.schedule.split import can_split, split
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CORES, PARTITIONS
+from lowering.targets.nki.instructions import Placing
 from lowering.targets.nki.regular import without_limits
 
 _SHORTEST_SPLIT = 32
-_MOST_KERNELS = 3
+_MOST_STEPS = 3
 
 
 def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
@@ -45,7 +46,7 @@ def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
             *partial, last = split(kernel, axis, parts, sizes, alignment=1)
             if axis in _free_axes(last):  # now that the stages over it are merged
                 last = replace(last, rows=ordered((*last.rows, axis)))
-            if 0 < len(partial) < _MOST_KERNELS:
+            if 0 < len(partial) < _MOST_STEPS:
                 yield [*partial, last]
 
 
@@ -61,17 +62,17 @@ def dealt_out(kernel: Kernel) -> Kernel | None:
     ):
         return None
     counts = range(CORES * PARTITIONS // volume(others), PARTITIONS // volume(others), -1)
-    if not (parts := next((n for n in counts if axis.size % n == 0), 0)):
-        return None
-    part, within = Axis.of_parts(parts), Axis(axis.size // parts, axis.name, serial=axis.serial)
-    rewrite = Rewriter({axis: Index({part: within.size, within: 1})})
+    parts = next((n for n in counts if axis.size % n == 0), counts[0])
+    stride, rest = divmod(axis.size, parts)  # the parts overlap by the rest
+    part, within = Axis.of_parts(parts), Axis(stride + rest, axis.name, serial=axis.serial)
+    rewrite = Rewriter({axis: Index({part: stride, within: 1})})
     stores = tuple(map(rewrite, kernel.stores))
     return replace(kernel, stores=stores, rows=ordered((*others, part, within)))
 
 
 def lanes_of(kernel: Kernel) -> Axes:
     """The axes of a partial kernel that can lie across the partitions together, if several can."""
-    if kernel.dots or not kernel.is_partial:
+    if kernel.dots or kernel.scatters or not kernel.is_partial:
         return ()
     rows = tuple(sorted(_free_axes(kernel), key=lambda axis: axis.is_part))
     if volume(rows) > CORES * PARTITIONS:
@@ -100,8 +101,8 @@ def with_lanes(kernel: Kernel) -> Kernel:
 
     def change(_: Value, value: Value) -> Value:
         value = value.map_parts(lambda part: moved(part) if isinstance(part, Index) else part)
-        if isinstance(value, Store) and value.index.lookups:
-            raise Refusal("the parts do not lie evenly in a result")
+        if type(value) is Store and value.index.lookups:
+            return Placing(**value.parts, start=UNSET)
         if not isinstance(value, Iota):
             return value
         total: Value = Iota(Index(value.index.strides, value.index.constant))

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import torch
 
-from lowering.ir import Dot, Iota, Map, Piece, Positions, Previous, Reduce, Scan, Value
+from lowering.ir import Dot, Iota, Map, Piece, Positions, Previous, Reduce, Scan, Scatter, Value
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
@@ -98,6 +98,10 @@ class Running(Scan):
     @cached_property
     def dtype(self) -> torch.dtype:
         return self.type
+
+
+class Placing(Scatter):
+    """A store of a whole buffer, in which each partition looks up its place."""
 
 
 def is_alias(value: Value) -> bool:

@@ -10,7 +10,7 @@ from lowering.targets.nki import transfers
 from lowering.targets.nki.chips import PARTITIONS
 from lowering.targets.nki.code import Code, Tile
 from lowering.targets.nki.collisions import bins_of, may_collide, scattered_axes
-from lowering.targets.nki.instructions import stored_as, words
+from lowering.targets.nki.instructions import Placing, stored_as, words
 from lowering.targets.nki.regular import extent
 from lowering.targets.nki.text import call, nki_type, text, written
 
@@ -21,7 +21,7 @@ _SPARE, _OWN = "spare", "own_copy"
 def prepare(code: Code, scatter: Scatter) -> None:
     """Also fills where any start would do, since the simulator takes a gap for a fault."""
     buffer = scatter.buffer
-    if scatter.start is not None:
+    if scatter.start is not None and not isinstance(scatter, Placing):
         _fill(code, transfers.flat(code, buffer), buffer, scatter.start)
     if code.frame.layout.has_spare:
         size, dtype = extent(buffer) * words(buffer.dtype), nki_type(stored_as(buffer.dtype))
