@@ -24,7 +24,7 @@ def skip_all_but_last(offsets: nl.NkiTensor, same: nl.NkiTensor) -> None:
     nisa.tensor_copy_predicated(offsets, -1, has_later)
 
 
-def totals(
+def totals_by_place(
     offsets: nl.NkiTensor, size: int, values: nl.NkiTensor, digits: int, op: str
 ) -> nl.NkiTensor:
     """For each piece the sum, or the bitwise or, of all that have its offset in any column."""
@@ -70,7 +70,9 @@ def from_terms(sums: nl.NkiTensor, digits: int, op: str) -> nl.NkiTensor:
     return words
 
 
-def running(same: nl.NkiTensor, values: nl.NkiTensor, digits: int, op: str) -> nl.NkiTensor:
+def running_by_place(
+    same: nl.NkiTensor, values: nl.NkiTensor, digits: int, op: str
+) -> nl.NkiTensor:
     """Each row combined with the earlier ones of its kind, at twice the distance in each step.
 
     Rows change partitions by a product of their bytes, which is exact whatever they hold.

@@ -12,12 +12,12 @@ from lowering.targets.nki.library.repeats import (
     combine_into,
     from_terms,
     meetings,
-    running,
+    running_by_place,
     skip_all_but_last,
-    totals,
+    totals_by_place,
 )
 
-_MERGED_WIDTH = 1024
+_SPARE_WIDTH = 1024
 _MOST_BATCHED = 8  # columns, since each is compared with all the others
 _BATCH_WIDTH = 512
 
@@ -34,7 +34,7 @@ def merge_spare(memory: nl.NkiTensor, spare: nl.NkiTensor, digits: int, op: str)
     """Combine into flat memory what the second core has gathered in a copy of its own."""
     nisa.core_barrier(memory, (0, 1))
     nisa.core_barrier(spare, (0, 1))
-    width = min(_MERGED_WIDTH, (memory.shape[0] + 511) // 512 * 2)
+    width = min(_SPARE_WIDTH, (memory.shape[0] + 511) // 512 * 2)
     ours, theirs = _own_blocks(memory, width), _own_blocks(spare, width)
     for i in range(len(ours)):
         old, new = nl.ndarray(ours[i].shape, memory.dtype), nl.ndarray(ours[i].shape, memory.dtype)
@@ -82,10 +82,10 @@ def combine(
         places = offsets[:, nl.ds(first, count)]
         new = values[:, nl.ds(first * width, count * width)]
         if may_repeat and is_sum:
-            new = totals(places, size, new, digits, op)
+            new = totals_by_place(places, size, new, digits, op)
         elif may_repeat:
             same = meetings(places, size, nl.float32)[0]
-            new = running(same, new, digits, op)
+            new = running_by_place(same, new, digits, op)
             skip_all_but_last(places, same)
         held = nl.ndarray(new.shape, new.dtype)
         nisa.memset(held, 0, engine=nisa.engine.gpsimd)
