@@ -163,6 +163,23 @@ def test_cores_exchange_tiles():
     np.testing.assert_array_equal(simulated_kernel(snippet, ending=RETURN_RESULT)[2](X, Y), [Y, X])
 
 
+def test_a_gap_passes_between_the_cores():
+    snippet = """
+        me, partly, theirs = nl.program_id(0), empty(), empty()
+        nisa.tensor_copy(partly[:, 0:8], a[:, 0:8])
+        nisa.sendrecv(partly, theirs, 1 - me, 1 - me, 0)
+        out = theirs[:, 0:{}]
+    """
+    np.testing.assert_array_equal(simulated_kernel(snippet.format(8))[2](X, Y), X[:, :8])
+    with pytest.raises(SimulationError, match="never written"):
+        simulated_kernel(snippet.format(9))[2](X, Y)
+
+
+def test_a_transfer_takes_one_element_of_memory():
+    result = simulated_kernel("out = a\nnisa.dma_copy(out[0, 0], y[2, 3])")(X, Y)
+    assert result[0, 0] == Y[2, 3]
+
+
 @pytest.mark.parametrize("lonely", [0, 1])
 def test_unmatched_barrier_is_an_error_not_a_hang(lonely):
     snippet = f"out = a\nif nl.program_id(0) == {lonely}: nisa.core_barrier(x, (0, 1))"

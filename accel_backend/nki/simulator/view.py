@@ -151,7 +151,7 @@ class View:
 
     def rows(self) -> np.ndarray:
         """The contents, with the free axes flattened."""
-        return self.read().reshape(self.shape[0], -1)
+        return self.read().reshape(self.shape[0] if self.shape else 1, -1)
 
     def floats(self) -> np.ndarray:
         """The rows as the engines see them, in float32."""

@@ -7,6 +7,7 @@ import numpy as np
 from accel_backend.nki.simulator.core import current_chip, current_core
 from accel_backend.nki.simulator.errors import refusal
 from accel_backend.nki.simulator.isa import checks, enums
+from accel_backend.nki.simulator.isa.gaps import Gaps
 from accel_backend.nki.simulator.memory import Buffer, Memory
 from accel_backend.nki.simulator.registers import Register
 from accel_backend.nki.simulator.view import View
@@ -58,8 +59,10 @@ def sendrecv(
     checks.same_dtype(dst, src)
     core = current_core()
     if core.issue("sendrecv", Engine.dma, [dst], [src]):
-        core.team.send(core.program_id, send_to_rank, pipe_id, src.read().copy())
-        dst.write(core.team.receive(recv_from_rank, core.program_id, pipe_id))
+        gaps = Gaps()
+        core.team.send(core.program_id, send_to_rank, pipe_id, (gaps, gaps.rows(src).copy()))
+        gaps, values = core.team.receive(recv_from_rank, core.program_id, pipe_id)
+        gaps.write(dst, values)
 
 
 def core_barrier(
