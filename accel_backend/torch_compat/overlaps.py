@@ -22,7 +22,7 @@ def unless_overlapping(
     written: Collection[int],
 ) -> Callable[..., Any]:
     """`written` has places among the arguments, which are like the examples."""
-    places = [place for place, x in enumerate(examples) if _is_dense(x)]
+    places = [place for place, x in enumerate(examples) if _has_memory(x)]
     if len(places) < 2:
         return function
     tensors_of, storage_of = itemgetter(*places), torch.Tensor.untyped_storage
@@ -61,6 +61,7 @@ class _Overlaps:
         return answer
 
 
-def _is_dense(x: Any) -> bool:
-    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and x.layout == torch.strided and not x.is_nested
+def _has_memory(x: Any) -> bool:
+    """Of its own, unlike a subclass, a sparse tensor or one on a lazy device."""
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_nested
+    return is_plain and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x)
