@@ -159,4 +159,4 @@ def _copied(edit: Editor, node: Node, dim: int, read: dict[Node, Node]) -> Node:
     shape = [-1 if d == dim else edit.size(expression(n)) for d, n in enumerate(shape_of(node))]
     if node.target is aten.expand.default:
         return edit.copy(node, (args[0], shape), kwargs)
-    return edit.reshape(args[0], shape)
+    return edit.reshape(read[node.all_input_nodes[0]], shape)

@@ -90,6 +90,14 @@ for kind, make in {"awkward": awkward, "ascending": ascending}.items():
     regime(f"network_{kind}", "_of_lanes(", top(4), lambda n: [(n(70), n(21))], make=make)
     regime(f"row_{kind}", "_of_row(", top(33), lambda n: [(n(9), n(1003))], make=make)
     regime(f"pool_{kind}", "_pool_add(", top(5), lambda n: [(4, n(100_003))], make=make)
+for kind, largest in {"largest": True, "smallest": False}.items():
+    regime(
+        f"{kind}_values",
+        "_leaders_insert(",
+        lambda x, largest=largest: 1 / x.topk(3, 1, largest).values,
+        lambda n: [(n(700), n(6))],
+        make=awkward,
+    )
 regime("packed", "_of_lanes(", top(7, largest=False), lambda n: [(n(300), n(61))], make=close)
 regime("sort", "_sort(", lambda x: x.sort(stable=True), lambda n: [(n(3), n(777))], make=awkward)
 regime("cutoff", "_at_weight(", nucleus, lambda n: [(n(3), n(777))])
@@ -124,7 +132,7 @@ regime(
 
 def product(name, mark, fn, shapes, dtype=torch.float32):
     def sized(n):
-        sizes = {size: n(size) for shape in shapes for size in shape}
+        sizes = {size: n(size) if size > 1 else 1 for shape in shapes for size in shape}
         return [tuple(sizes[size] for size in shape) for shape in shapes]
 
     regime(name, mark, fn, sized, dtype)
@@ -149,6 +157,18 @@ product(
     "bytes", "multiply(", lambda a, b: torch._int_mm(31 * a, b.T), [(75, 132), (101, 132)], INT8
 )
 product("search", "_add(", lambda q, c: (q @ c.T).topk(7), [(40, 16), (60_001, 16)])
+product(
+    "filtered",
+    ".is_filtered",
+    lambda q, c, rank: torch.where(rank > 1, q @ c.T, -torch.inf).topk(7),
+    [(40, 16), (60_001, 16), (60_001,)],
+)
+product(
+    "padded",
+    ".kept = false",
+    lambda q, d, rank: (d @ q.T).masked_fill(rank < 0, -9).amax(1),
+    [(40, 2100), (5, 150, 2100), (5, 150, 1)],
+)
 product("search_split", "_partial", lambda q, c: (q @ c.T).topk(5), [(8, 32), (50_009, 32)])
 product("neighbours", "_of_row(", lambda p: (p @ p.mT).topk(20), [(2, 500, 8)])
 product("pooling", "max_f32_add", lambda x, w: (x @ w).amax(1), [(3, 500, 20), (20, 130)])

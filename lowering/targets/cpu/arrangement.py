@@ -97,6 +97,8 @@ class Arranger:
         if tile is outer and (thin := thin_sums(bundle, tile.places, self._costs, tile.tile)):
             return [thin.sweep(bundle.stages, tile)]
         lane, method = self._costs.choose(bundle, tile.places, tile.tile, tile is not outer)
+        if method is Method.NETWORK and bundle.topk and self._is_of_values(bundle.topk):
+            method = Method.LEADERS
         per_row = row_values(bundle, lane, tile) if tile is self._task else []
         kept = self._kept(bundle, lane, tile) if tile is outer else {}
         results = {stage: _result_places(stage, lane, method, outer) for stage in bundle.stages}
@@ -112,6 +114,9 @@ class Arranger:
             outer.places |= {result: places[result_number(result)] for result in used}
         last = replace(last, members=bundle.members, results=results, method=method)
         return [*per_row, *sweeps, last]
+
+    def _is_of_values(self, topk: TopK) -> bool:
+        return self._placement.kernel.results_of(topk) == [topk]
 
     def _loop_order(
         self, bundle: Bundle, tile: Staging, lane: Axis | None, method: Method | None
@@ -174,7 +179,7 @@ def _result_places(
     stage: Stage, lane: Axis | None, method: Method | None, tile: Staging
 ) -> tuple[Place, ...]:
     if isinstance(stage, TopK | Cutoff):
-        by_row = method not in (Method.BEST, Method.NETWORK, Method.PACKED)
+        by_row = not (method and (method is Method.BEST or method.is_network))
         layout = ending_with(stage.axes, stage.rank, None if by_row else lane)
         return tile.place("top", stage.dtype, layout), tile.place("positions", torch.int32, layout)
     assert isinstance(stage, Reduce)

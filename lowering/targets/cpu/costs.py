@@ -24,6 +24,7 @@ class Method(enum.Enum):
 
     BEST = "the best so far in each lane"
     NETWORK = "an insertion network, with a row in each lane"
+    LEADERS = "the same, of values whose positions are not in use"
     PACKED = "sorting networks on keys that hold their positions, with a row in each lane"
     ROW = "a bar from the bests of groups, then a sort of what passes"
     POOL = "a pool of candidates behind a rising bar"
@@ -32,7 +33,7 @@ class Method(enum.Enum):
 
     @property
     def is_network(self) -> bool:
-        return self in (Method.NETWORK, Method.PACKED)
+        return self in (Method.NETWORK, Method.LEADERS, Method.PACKED)
 
     @property
     def needs_rows(self) -> bool:

@@ -95,21 +95,33 @@ class Network(Search):
         self.name, k = self.code.name("state"), self.stage.k
         self.code(f"{self.type} {self.name}[{k}]; {self.order}_clear({self.name}, {k});")
 
-    @property
-    def wants_positions(self) -> bool:
-        return self.printer.kernel.results_of(self.stage) != [self.stage]
-
     def update(self, update: Update) -> None:
-        ranks = f"{self.name}, {self.stage.k}"
-        if self.wants_positions:
-            return self.code(f"{self.order}_insert({ranks}, {self.offered(update)});")
-        self.code(f"{self.order}_insert_value({ranks}, {self.vector(update.operands[0])});")
+        self.code(f"{self.order}_insert({self.name}, {self.stage.k}, {self.offered(update)});")
 
     def finish(self, *results: Window) -> None:
-        what, kept = ("ranks", results) if self.wants_positions else ("values", results[:1])
         stride = c_size(results[0].address.stride(self.stage.rank))
-        arguments = f"{self.name}, {self.stage.k}, {self.pointers(kept)}, {stride}"
-        self.code(f"{self.order}_write_{what}({arguments});")
+        arguments = f"{self.name}, {self.stage.k}, {self.pointers(results)}, {stride}"
+        self.code(f"{self.order}_write_ranks({arguments});")
+
+
+class Leaders(Search):
+    @property
+    def type(self) -> str:
+        return f"{self.order}_leaders"
+
+    def start(self, state: State) -> None:
+        self.name = self.code.name("state")
+        self.code(f"{self.type} {self.name}; {self.type}_clear(&{self.name}, {self.stage.k});")
+
+    def update(self, update: Update) -> None:
+        vector = self.vector(update.operands[0])
+        self.code(f"{self.type}_insert(&{self.name}, {self.stage.k}, {vector});")
+
+    def finish(self, *results: Window) -> None:
+        place = (
+            f"{self.pointers(results[:1])}, {c_size(results[0].address.stride(self.stage.rank))}"
+        )
+        self.code(f"{self.type}_write(&{self.name}, {self.stage.k}, {place});")
 
 
 class PackedNetwork(Search):
@@ -206,6 +218,7 @@ class CutoffSearch(RowSearch):
 SEARCHES: dict[Method, type[Search]] = {
     Method.BEST: Best,
     Method.NETWORK: Network,
+    Method.LEADERS: Leaders,
     Method.PACKED: PackedNetwork,
     Method.POOL: PoolSearch,
     Method.ROW: RowSearch,

@@ -60,6 +60,9 @@ def arrange_product(phase: Phase, dot: Dot, plan: ProductPlan, tile: Staging) ->
     elif plan.panel not in reads and not _is_panel_ready(dot, plan, tile):
         copy, reads[plan.panel] = _panel(dot, plan, tile.within(tiles))
         (within if tiles else before)[plan.panel] = copy
+    if plan.row_filter:
+        flags = plan.row_filter.condition
+        before[flags] = tile.keep("flags", flags, ending_with(flags.axes, plan.rows))
     if dot.choice:
         before[dot.choice] = tile.keep("choices", dot.choice, (plan.columns,))
         tiles.append(Runs(plan.columns, tile.tile.extent(plan.columns), dot))

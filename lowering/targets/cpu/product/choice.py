@@ -16,6 +16,7 @@ from lowering.targets.cpu.product.plan import Form, ProductPlan, unit_axes
 from lowering.targets.cpu.product.tiling import Tiler
 
 COPY = 8  # cycles per vector that comes from memory
+KEPT = 0.75  # a guess at the share of rows that pass a filter
 
 
 def plan_product(tiler: Tiler, readers: list[Bundle], can_stream: bool) -> ProductPlan:
@@ -75,6 +76,7 @@ def _multiplying(tiler: Tiler, plan: ProductPlan, vectors: float) -> float:
     rows = plan.tile_rows or costs.volume([plan.rows])
     alone = rows % plan.block[0] % 4  # rows that are left to blocks of one
     slowdown = 1 + (alone + 2) / rows + (0.3 if plan.block[1] == 1 else 0)
+    slowdown *= KEPT if plan.row_filter else 1
     return vectors * tiler.depth * slowdown * plan.term.cycles / plan.term.step
 
 

@@ -9,6 +9,7 @@ from lowering.schedule import MatrixUnit, Tiling, Vector
 from lowering.schedule.bundles import Bundle, ending_with
 from lowering.targets.cpu.product.kinds import stepped_axes
 from lowering.targets.cpu.product.packing import Strips, can_pack
+from lowering.targets.cpu.product.skipping import RowFilter
 from lowering.targets.cpu.product.terms import Term, plain_term
 
 
@@ -34,6 +35,7 @@ class ProductPlan:
     form: Form = Form.PLAIN
     is_narrow: bool = False  # the scalars lie along few rows, so the depth takes short steps too
     special_term: Term | None = None
+    row_filter: RowFilter | None = None
     has_strips: bool = False  # or else the panel lies in rows
     fetches_panel: bool = False  # early, since it is larger than the cache
     fetches_scalars: bool = False

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lowering.ir import Axis, Dot, Load, Reduce
+from lowering.ir import Axis, Buffer, Dot, Load, Reduce
 from lowering.loops import (
     Compute,
     Loop,
@@ -77,6 +77,11 @@ class ProductPrinter(LookupPrinter):
             "column_stride": c_size(panel.address.stride(column)),
             "depth": c_size(product(valid_along(panel, axis) for axis in stepped_axes(dot))),
         }
+        if plan.row_filter and self.sweep:
+            flags = self.sweep.reads[plan.row_filter.condition].memory
+            assert not isinstance(flags, Buffer)
+            kept = str(plan.row_filter.kept).lower()
+            fields |= {"flags": flags.name, "is_filtered": "true", "kept": kept}
         if plan.stretch:
             fields["stretch"] = str(plan.stretch)
         if multiply.resumes:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from lowering.ir import Axis, Dot, Kernel, Load, volume, without
 from lowering.schedule.places import memory_places
-from lowering.sizes import Sizes, ceil_div, round_up
+from lowering.sizes import Sizes, ceil_div, is_static, round_up
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import CACHE_LINE, Machine
 from lowering.targets.cpu.product.kinds import BitCount, TableScan
 from lowering.targets.cpu.product.packing import Strips, can_pack
 from lowering.targets.cpu.product.plan import Form, ProductPlan, lies_along, unit_axes
+from lowering.targets.cpu.product.skipping import RowFilter, row_filter
 from lowering.targets.cpu.product.terms import special_term
 from lowering.targets.cpu.product.thin import thin_product
 
@@ -19,6 +20,7 @@ NARROW = 16  # rows whose scalars are read where they lie, a step of the depth i
 SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
 DEEPEST_SHALLOW = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
 NEAREST = 16 << 10  # bytes of a strip that stay in the first-level cache
+MOST_LISTED = 4096  # rows of a filtered tile, whose numbers are on the stack
 ROWS, COLUMNS = 96, 256  # of a tile, whose sums then stay near the first-level cache
 ROW_STEP = 48  # whole blocks of any height, and whole vectors if the sums are turned round
 
@@ -129,11 +131,18 @@ class Tiler:
         return replace(
             plan,
             stretch=self._stretch(plan),
+            row_filter=self._row_filter(plan),
             has_strips=has_strips or bool(self.dot.groups),
             fetches_result=self.costs.volume(self.dot.axes) > self.cache,
             fetches_panel=isinstance(plan.panel, Strips) or (is_spilt and not plan.term.entries),
             fetches_scalars=is_far and plan.reads_scalars_in_place(self.dot) and not plan.is_narrow,
         )
+
+    def _row_filter(self, plan: ProductPlan) -> RowFilter | None:
+        rows = plan.tile_rows or plan.rows.size
+        if self.dot.groups or not is_static(rows) or not FEW_ROWS < rows <= MOST_LISTED:
+            return None
+        return row_filter(self.kernel, self.dot, plan.rows, plan.columns)
 
     def _is_narrow(self, plan: ProductPlan) -> bool:
         is_plain = plan.form is Form.PLAIN and plan.term.step == 1

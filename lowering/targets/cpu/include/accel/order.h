@@ -23,11 +23,10 @@
 #define WORST_VALUE ((ELEMENT)(LARGEST ? -__builtin_inf() : __builtin_inf()))
 #define LAST_VALUE (NAN_FIRST ? WORST_VALUE : (ELEMENT)__builtin_nan(""))
 INLINE KEYS O(reflect)(KEYS raw) { return raw ^ (raw >> (8 * sizeof(KEY) - 1) & ~SIGN); }
-INLINE KEYS O(signed_keys)(VALUES v) {
+INLINE KEYS O(keys)(VALUES v) {
     KEYS nan = K(splat)(NAN_FIRST ? ~SIGN : SIGN + 1);
-    return K(blend)(v != v, nan, O(reflect)((KEYS)v) ^ FLIP);
+    return K(blend)(v != v, nan, O(reflect)((KEYS)(v + 0)) ^ FLIP);
 }
-INLINE KEYS O(keys)(VALUES v) { return O(signed_keys)(v + 0); }
 INLINE KEYS O(tags)(VALUES v, KEYS positions) { return positions | (KEYS)v & SIGN; }
 INLINE VALUES O(bar)(KEYS keys) { return (VALUES)O(reflect)(keys ^ FLIP); }
 INLINE VALUES O(values)(KEYS keys, KEYS tags) { return E(copysign)(O(bar)(keys), (VALUES)tags); }
@@ -35,12 +34,14 @@ INLINE VALUES O(values)(KEYS keys, KEYS tags) { return E(copysign)(O(bar)(keys),
 #define WORST_VALUE (SIGN ^ FLIP)
 #define LAST_VALUE WORST_VALUE
 INLINE KEYS O(keys)(VALUES v) { return v ^ FLIP; }
-INLINE KEYS O(signed_keys)(VALUES v) { return v ^ FLIP; }
 INLINE KEYS O(tags)(VALUES v, KEYS positions) { return positions; }
 INLINE VALUES O(bar)(KEYS keys) { return keys ^ FLIP; }
 INLINE VALUES O(values)(KEYS keys, KEYS tags) { return keys ^ FLIP; }
 #endif
 INLINE vi32 O(positions)(KEYS tags) { return convert(tags & ~SIGN, vi32); }
+
+// `best` stays if the two tie, or if `v` is NaN.
+INLINE VALUES O(better)(VALUES v, VALUES best) { return LARGEST ? E(larger)(v, best) : E(smaller)(v, best); }
 
 // The lanes that are not known to be worse than the bar. A NaN on either side passes.
 INLINE unsigned O(passing)(VALUES v, VALUES bar) {

@@ -25,6 +25,9 @@ typedef struct {
     i64 stretch;  // of the depth, if it is shorter than the terms need
     bool is_run;  // of a grouped product, whose strips are one vector wide
     i64 skew;     // how far into a vector the run starts
+    const i32 *flags;    // if it `is_filtered`: only the rows whose flag is `kept` need sums
+    bool is_filtered, kept;
+    const i32 *listed;   // the numbers of those rows
     const char *result;  // where the sums are bound for, if that is to be asked for early
     i64 result_row, result_column, result_size;  // its strides and its elements, in bytes
     bool resumes;          // whether the sums hold the result of the depth before
@@ -33,6 +36,21 @@ typedef struct {
 } product;
 
 INLINE i64 vector_stride(const product p) { return p.is_run ? LANES * p.column_stride : LANES; }
+
+// How far a row of a block is from where the block starts. Listed rows count from the tile's first.
+INLINE i64 row_from(const product p, i64 first, i64 i) { return p.is_filtered ? p.listed[first + i] : i; }
+
+// Lists the rows that are kept, and returns how many to multiply: others fill up the last block.
+// The list goes on with the next tile's first rows, to ask for.
+#define LISTED_AHEAD 32
+INLINE i64 list_rows(const product p, i32 *listed, i64 rows, const int height) {
+    i64 count = 0;
+    for (i64 row = 0; row < rows; row++) listed[count] = row, count += (bool)p.flags[row] == p.kept;
+    for (i64 row = 0; row < rows && count % height; row++)
+        listed[count] = row, count += (bool)p.flags[row] != p.kept;
+    for (int i = 0; i < LISTED_AHEAD; i++) listed[count + i] = rows + i;
+    return count;
+}
 
 // What to ask for while a strip is multiplied. Memory is fastest in several streams at once.
 #define STREAMS 4

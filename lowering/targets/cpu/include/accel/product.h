@@ -18,9 +18,9 @@
 #ifdef ENTRIES
 #define STEP 1
 INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, const FACTOR *panel,
-                    const int rows, const int vectors) {
+                    const i64 *starts, const int rows, const int vectors) {
     UNROLLED for (int i = 0; i < rows; i++) {
-        const FACTOR *entry = panel + scalars[i * p.row_stride] * (p.panel_stride / ENTRIES);
+        const FACTOR *entry = panel + scalars[starts[i]] * (p.panel_stride / ENTRIES);
         UNROLLED for (int j = 0; j < vectors; j++) {
             held[i][j] += F(load)(entry + j * LANES, LANES);
             IN_REGISTER(held[i][j]);
@@ -30,12 +30,12 @@ INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, c
 #else
 #define STEP (i64)(sizeof(FACTOR) / sizeof(STORED))  // of the depth, in each lane
 INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, const FACTOR *panel,
-                    const int rows, const int vectors) {
+                    const i64 *starts, const int rows, const int vectors) {
     FACTORS columns[4];
     UNROLLED for (int j = 0; j < vectors; j++)
         columns[j] = F(load)(panel + j * vector_stride(p), LANES);
     UNROLLED for (int i = 0; i < rows; i++) {
-        const FACTORS scalar = F(repeat)((const FACTOR *)(scalars + i * p.row_stride));
+        const FACTORS scalar = F(repeat)((const FACTOR *)(scalars + starts[i]));
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = ADD(scalar, columns[j], held[i][j]);
     }
 }
@@ -44,8 +44,10 @@ INLINE void P(step)(FACTORS held[][4], const product p, const STORED *scalars, c
 // Only the usual shapes of block are unrolled, which keeps the build short.
 INLINE void P(block)(const product p, i64 row, streams *ahead, const int rows, const int vectors,
                      const bool is_usual) {
-    FACTOR *const sums = (FACTOR *)p.sums + row * p.sums_stride;
-    const STORED *scalars = (const STORED *)p.scalars + row * p.row_stride;
+    FACTOR *const sums = (FACTOR *)p.sums + !p.is_filtered * row * p.sums_stride;
+    const STORED *scalars = (const STORED *)p.scalars + !p.is_filtered * row * p.row_stride;
+    i64 starts[16];
+    UNROLLED for (int i = 0; i < rows; i++) starts[i] = row_from(p, row, i) * p.row_stride;
     const FACTOR *panel = p.panel;
     const char *early = ahead->next;
     const i64 stride = STEP * p.depth_stride;
@@ -67,16 +69,17 @@ INLINE void P(block)(const product p, i64 row, streams *ahead, const int rows, c
                 __builtin_prefetch(scalars + (p.depth + i) * stride, 0, 2);
         else if (p.fetches_scalars)
             UNROLLED for (int i = 0; i < (rows + STREAMS - 1) / STREAMS; i++)
-                __builtin_prefetch(scalars + (rows + STREAMS * i + stream) * p.row_stride, 0, 2);
+                __builtin_prefetch(
+                    scalars + row_from(p, row, rows + STREAMS * i + stream) * p.row_stride, 0, 2);
         UNROLLED for (int i = 0; i < TURN; i++, scalars += stride, panel += p.panel_stride)
-            P(step)(held, p, scalars, panel, rows, vectors);
+            P(step)(held, p, scalars, panel, starts, rows, vectors);
     }
     _Pragma("GCC unroll 1") for (; left; left--, scalars += stride, panel += p.panel_stride)
-        P(step)(held, p, scalars, panel, rows, vectors);
+        P(step)(held, p, scalars, panel, starts, rows, vectors);
     ahead->next = early;
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) {
-            FACTOR *to = sums + i * p.sums_stride + j * LANES;
+            FACTOR *to = sums + row_from(p, row, i) * p.sums_stride + j * LANES;
             const FACTORS total = TOTAL(held[i][j]);
             F(store)(to, p.resumes ? F(load)(to, LANES) + total : total, LANES);
         }
@@ -126,16 +129,19 @@ INLINE void P(multiply)(product p, i64 rows, i64 columns, const int height, cons
 
     product in_steps = p;
     in_steps.depth /= STEP;
+    i32 listed[p.is_filtered ? rows + LISTED_AHEAD : 1];
+    const i64 wanted = p.is_filtered ? list_rows(p, listed, rows, height) : rows;
+    in_steps.listed = listed;
     i64 column = 0;
     for (; columns - column > width - LANES; column += width)
-        P(stretches)(in_steps, rows, column, columns, height, vectors, width);
+        P(stretches)(in_steps, wanted, column, columns, height, vectors, width);
     if (vectors > 2 && columns - column > LANES) {
-        P(stretches)(in_steps, rows, column, columns, height, 2, width);
+        P(stretches)(in_steps, wanted, column, columns, height, 2, width);
         column += 2 * LANES;
     }
     const bool is_low = height * vectors == 12 || height == 6;  // for enough sums to be in flight
     if (vectors > 1 && column < columns)
-        P(stretches)(in_steps, rows, column, columns, is_low ? 12 : height, 1, width);
+        P(stretches)(in_steps, wanted, column, columns, is_low ? 12 : height, 1, width);
 #ifdef MEND
     MEND(p, rows, columns);
 #endif

@@ -44,15 +44,6 @@ INLINE void O(insert)(O(best) *ranks, const int k, VALUES v, i64 position) {
     }
 }
 
-// Where only the values are wanted, ties need no order, and a key can keep its sign.
-INLINE void O(insert_value)(O(best) *ranks, const int k, VALUES v) {
-    KEYS key = O(signed_keys)(v);
-    UNROLLED for (int i = 0; i < k; i++) {
-        const KEYS old = ranks[i].key;
-        ranks[i].key = K(larger)(key, old), key = K(smaller)(key, old);
-    }
-}
-
 // Both results have a whole vector for each rank, `stride` apart.
 INLINE void O(write_ranks)(O(best) *ranks, const int k, ELEMENT *values, i32 *positions, i64 stride) {
     UNROLLED for (int i = 0; i < k; i++) {
@@ -61,8 +52,36 @@ INLINE void O(write_ranks)(O(best) *ranks, const int k, ELEMENT *values, i32 *po
     }
 }
 
-INLINE void O(write_values)(O(best) *ranks, const int k, ELEMENT *values, i64 stride) {
-    UNROLLED for (int i = 0; i < k; i++) E(store)(values + i * stride, O(bar)(ranks[i].key), LANES);
+// The same where no position is wanted. It compares the values themselves, and only counts NaN.
+
+typedef struct { VALUES ranks[16]; KEYS numbers; i64 length; } O(leaders);
+
+INLINE void O(leaders_clear)(O(leaders) *all, const int k) {
+    UNROLLED for (int i = 0; i < k; i++) all->ranks[i] = E(splat)(WORST_VALUE);
+    all->numbers = (KEYS){0}, all->length = 0;
+}
+
+INLINE void O(leaders_insert)(O(leaders) *all, const int k, VALUES v) {
+    VALUES *const ranks = all->ranks;
+    UNROLLED for (int i = k - 1; i >= 0; i--) {
+        ranks[i] = O(better)(v, ranks[i]);
+        if (i) ranks[i] = E(blend)(LARGEST ? v > ranks[i - 1] : v < ranks[i - 1], ranks[i - 1], ranks[i]);
+    }
+    all->numbers -= v == v, all->length++;
+}
+
+INLINE void O(leaders_write)(O(leaders) *all, const int k, ELEMENT *values, i64 stride) {
+    VALUES *const ranks = all->ranks;
+#ifdef NAN_FIRST
+    const VALUES nan = E(splat)(__builtin_nan(""));
+    UNROLLED for (int i = 0; i < k; i++) {
+        const KEYS is_nan = NAN_FIRST ? all->numbers < (KEY)(all->length - i) : all->numbers <= i;
+        UNROLLED for (int j = k - 1; NAN_FIRST && j > i; j--)
+            ranks[j] = E(blend)(is_nan, ranks[j - 1], ranks[j]);
+        ranks[i] = E(blend)(is_nan, nan, ranks[i]);
+    }
+#endif
+    UNROLLED for (int i = 0; i < k; i++) E(store)(values + i * stride, ranks[i], LANES);
 }
 
 // A pool, for long rows: it gathers whatever passes its bar, and when it is full, it keeps the
@@ -177,10 +196,6 @@ INLINE void O(pools_finish)(O(pools) *all, ELEMENT *values, i32 *positions, i64 
 
 #define ROUNDS 8  // streams through the row at a time
 
-INLINE VALUES O(better)(const ELEMENT *from, VALUES best) {
-    return LARGEST ? E(larger)(E(load)(from, LANES), best) : E(smaller)(E(load)(from, LANES), best);
-}
-
 INLINE ELEMENT O(first_bar)(const ELEMENT *row, i64 length, i64 k, KEY *bests) {
     const i64 groups = (2 * k + LANES - 1) / LANES * LANES, rounds = length / groups;
     // The groups interleave, so that each has its share of a sorted row's best.
@@ -190,9 +205,11 @@ INLINE ELEMENT O(first_bar)(const ELEMENT *row, i64 length, i64 k, KEY *bests) {
             const ELEMENT *from = row + first * groups + group;
             VALUES best = first ? (VALUES)K(load)(bests + group, LANES) : E(splat)(WORST_VALUE);
             if (count == ROUNDS)
-                UNROLLED for (int i = 0; i < ROUNDS; i++) best = O(better)(from + i * groups, best);
+                UNROLLED for (int i = 0; i < ROUNDS; i++)
+                    best = O(better)(E(load)(from + i * groups, LANES), best);
             else
-                for (int i = 0; i < count; i++) best = O(better)(from + i * groups, best);
+                for (int i = 0; i < count; i++)
+                    best = O(better)(E(load)(from + i * groups, LANES), best);
             K(store)(bests + group, first + count == rounds ? O(keys)(best) : (KEYS)best, LANES);
         }
     }
