@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -61,7 +62,11 @@ def _serving(workload: Workload, settings: Settings) -> Record:
 
 def _with_ties_in_order(call: Call) -> object:
     """As accel's topk has them. Integer scores tie often."""
-    with mock.patch.object(torch.Tensor, "topk", ordered_topk):
+
+    def topk(*args: Any, **kwargs: Any) -> object:
+        return torch.return_types.topk(ordered_topk(*args, **kwargs))
+
+    with mock.patch.object(torch.Tensor, "topk", topk):
         return call()
 
 

@@ -18,6 +18,7 @@ from benchmarks.timing import Call
 # Prepares a call, which returns the job's results as arrays, or None if its job is an easier one.
 Peer = Callable[[], Call]
 
+FIRST_OPSET = 9
 NEEDS = {
     "onnxruntime": ("onnxruntime", "onnx"),
     "openvino": ("openvino", "onnx"),
@@ -56,8 +57,14 @@ class _Exported:
         module = fn if isinstance(fn, torch.nn.Module) else _AsModule(fn).eval()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            torch.onnx.register_custom_op_symbolic("aten::mT", _transposed, FIRST_OPSET)
             given = tuple(x.clone() for x in inputs)
             torch.onnx.export(module, given, self.path, input_names=[*self.feed], dynamo=False)
+
+
+def _transposed(graph: Any, x: Any) -> Any:
+    *batch, rows, columns = range(x.type().dim())
+    return graph.op("Transpose", x, perm_i=[*batch, columns, rows])
 
 
 class _AsModule(torch.nn.Module):

@@ -49,6 +49,12 @@ def test_a_trial_of_every_part_beside_inductor(tmp_path):
     assert parts.keys() == PARTS.keys()
 
 
+@pytest.mark.slow
+def test_every_serving_workload_passes_its_check(tmp_path):
+    status, parts = results_of(tmp_path, "--no-inductor", "serving")
+    assert status == 0 and len(parts["serving"]) == 18
+
+
 def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
     calls = {"eager": lambda: torch.arange(9), "accel": lambda: torch.arange(9).flip(0)}
     monkeypatch.setitem(PARTS, "sweep", lambda: [Entry("wrong", lambda s: contest(calls, s))])

@@ -118,9 +118,8 @@ class Leaders(Search):
         self.code(f"{self.type}_insert(&{self.name}, {self.stage.k}, {vector});")
 
     def finish(self, *results: Window) -> None:
-        place = (
-            f"{self.pointers(results[:1])}, {c_size(results[0].address.stride(self.stage.rank))}"
-        )
+        stride = c_size(results[0].address.stride(self.stage.rank))
+        place = f"{self.pointers(results[:1])}, {stride}"
         self.code(f"{self.type}_write(&{self.name}, {self.stage.k}, {place});")
 
 
