@@ -100,12 +100,12 @@ def test_within_a_tenth_of_the_better_recorded_time(name):
     assert neuron.estimated_seconds(fn, *inputs) * 1e6 <= 1.1 * min(filter(None, recorded))
 
 
-def test_matmul_is_close_to_awss(monkeypatch):
+def test_matmul_is_level_with_awss(monkeypatch):
     monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "1")
     operands = [torch.zeros(1024, n, dtype=torch.float16) for n in (4096, 2048)]
     (launch,) = planned(capture(lambda a, b: [a.T @ b], operands), operands, "nki").plan.launches
     inspection = launch.runtime.inspect(launch.program, "trn2", Sizes())
-    assert inspection.estimated_seconds <= 1.3 * AWS_MATMUL_SECONDS
+    assert inspection.estimated_seconds <= AWS_MATMUL_SECONDS
 
 
 def test_a_long_loop_is_rolled_at_little_cost():

@@ -52,14 +52,11 @@ def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
 
 def dealt_out(kernel: Kernel) -> Kernel | None:
     """With its longest row axis in equal parts, so many that with the other rows they are lanes."""
-    axis = max(kernel.rows, key=lambda row: row.size, default=None)
-    others = without(kernel.rows, filter(None, [axis]))
-    if (
-        not axis
-        or kernel.dots
-        or kernel.scatters
-        or not 1 < volume(others) <= PARTITIONS < axis.size
-    ):
+    if not kernel.rows or kernel.dots or kernel.scatters:
+        return None
+    axis = max(kernel.rows, key=lambda row: row.size)
+    others = without(kernel.rows, [axis])
+    if not 1 < volume(others) <= PARTITIONS < axis.size:
         return None
     counts = range(CORES * PARTITIONS // volume(others), PARTITIONS // volume(others), -1)
     parts = next((n for n in counts if axis.size % n == 0), counts[0])

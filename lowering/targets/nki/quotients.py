@@ -40,7 +40,7 @@ def _quotients_behind(decision: Value) -> set[Value]:
     reached = walk(decision.operands, stop=lambda value: isinstance(value, Stage))
     stages = [value for value in reached if isinstance(value, Stage)]
     ranked = walk(stages) if decision.dtype == torch.bool else []
-    return {x for x in reached if isinstance(x, Map) and x.op == "div"}.difference(ranked)
+    return {x for x in set(reached).difference(ranked) if isinstance(x, Map) and x.op == "div"}
 
 
 def _is_infinite(value: Value) -> bool:

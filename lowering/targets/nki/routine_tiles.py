@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    count: int
+    height: int
     n: int
     k: int
     dtype: torch.dtype
@@ -56,7 +56,7 @@ class _Rows(NamedTuple):
         return math.ceil(self.bits / _WORD_BITS)
 
     def seconds(self, parts: int, cycles: float, transfers: int = 3) -> float:
-        trips = math.ceil(self.count * parts / PARTITIONS / CORES)
+        trips = math.ceil(self.height * parts / PARTITIONS / CORES)
         waits = 2 * costs.DMA_LATENCY_SECONDS + transfers * costs.DMA_ISSUE_SECONDS
         return trips * ((cycles + _ADDRESSING) / TRN2.vector_hz + waits)
 
@@ -77,13 +77,13 @@ def _sorts(rows: _Rows) -> Iterator[Tiles]:
     """library/sort.py. The cores share the parts of a lone row."""
     n, k, longest = rows.n, rows.k, _next_power_of_two(rows.n)
     widest = _WIDEST_CHUNK if rows.words <= 2 else _WIDEST_CHUNK // 2
-    most_parts = PARTITIONS * (CORES if rows.count == 1 else 1)
+    most_parts = PARTITIONS * (CORES if rows.height == 1 else 1)
     for parts in _powers_of_two(1, most_parts):
         for width in _powers_of_two(1, min(widest, longest // parts)):
             is_in_memory = parts * width < k
             if is_in_memory and (parts, width) != (most_parts, widest):
                 continue
-            scratch = is_in_memory * min(rows.count, CORES) * longest * 4 * rows.words
+            scratch = is_in_memory * min(rows.height, CORES) * longest * 4 * rows.words
             seconds = rows.seconds(parts, _network(n, k, parts, width, rows.words))
             yield Tiles(seconds, "best_of_rows", parts, width, 1, scratch)
             is_grouped = rows.dtype.is_floating_point and n <= EXACT // 2 and not is_in_memory
@@ -124,7 +124,7 @@ def _tournaments(rows: _Rows) -> Iterator[Tiles]:
     k, is_searchable = rows.k, rows.dtype.is_floating_point or rows.dtype.itemsize <= 2
     for parts in _powers_of_two(2, PARTITIONS if is_searchable and k <= _MOST_SEARCHED else 0):
         width = math.ceil(rows.n / parts)
-        is_short = rows.count * parts <= _MOST_TOURNAMENTS * PARTITIONS
+        is_short = rows.height * parts <= _MOST_TOURNAMENTS * PARTITIONS
         if not (is_short and MIN_SEARCH_WIDTH <= width <= MAX_SEARCH_WIDTH):
             continue
         for group in _powers_of_two(1, max(1, min(width // (2 * k), 128))):

@@ -3,14 +3,8 @@
 import nki.isa as nisa
 import nki.language as nl
 
-from lowering.targets.nki.library.tiles import (
-    as_rows,
-    equals,
-    load_transposed,
-    spare_engine,
-    transposed,
-    triangle,
-)
+from lowering.targets.nki.library.tiles import as_rows, equals, spare_engine, triangle
+from lowering.targets.nki.library.transposes import load_transposed, transposed
 
 _TAKEN = 1e9  # beyond any matrix's number
 _TRANSFER_WIDTH = 4096  # elements in each partition
