@@ -15,8 +15,8 @@ INTERMEDIATE_SHARE = 0.2  # of the largest tensor that eager touches
 NEAR_TIES = 0.01
 # Independent reductions of few rows are split one by one, and each takes two launches.
 SEVERAL_REDUCTIONS = {"chamfer_distance", "one_cosine", "top5_accuracy"}
-BEYOND_NKI = {"topk_of_integers", "topk_of_doubles", "hamming", "mean_pool"}  # 64-bit values
-BEYOND_NKI |= {"grouped_router", "repetition_penalty"}  # fused, but with larger intermediates
+BEYOND_NKI = {"topk_of_doubles"}  # the chip has no float64
+BEYOND_NKI |= {"grouped_router"}  # fused, but with larger intermediates
 BEYOND_NKI |= {"half_search", "threshold_assigned"}  # past k = 64, a routine on stored scores wins
 
 
