@@ -54,7 +54,7 @@ LEAST_WORK = 1 << 16
 MOST_CANDIDATES, MOST_CANDIDATES_OF_PRODUCT = 8192, 2048  # which one program holds
 MOST_GROUPS = 1 << 16  # which one program works through
 # Elements of an operand for each score. More cost what writing the scores and selecting would.
-MOST_READ_AGAIN, MOST_HALVES_READ_AGAIN, MOST_READ_AGAIN_FOR_SHORT_ROW = 2, 1, 4
+MOST_READ_AGAIN, MOST_READ_AGAIN_FOR_CHEAP_SCORES = 4, 1.5
 
 
 def sieve(kernel: Kernel, sizes: Sizes) -> list[Kernel] | None:
@@ -98,9 +98,9 @@ def _width(topk: TopK, kernel: Kernel, sizes: Sizes) -> int | None:
     narrowest, candidate_cost = max(SHORTEST_GROUP_FOR_LARGE_K, min(SHORTEST_GROUP, widest)), 1
     for dot in kernel.dots:
         depth = sizes.hint(volume(dot.over))
-        again = MOST_HALVES_READ_AGAIN if dot.left.dtype in HALVES else MOST_READ_AGAIN
-        again = MOST_READ_AGAIN_FOR_SHORT_ROW if length < shortest else again
-        affordable = again * length // (k * depth)
+        are_cheap = dot.left.dtype in HALVES and length >= shortest  # to write, and then to sieve
+        again = MOST_READ_AGAIN_FOR_CHEAP_SCORES if are_cheap else MOST_READ_AGAIN
+        affordable = int(again * length) // (k * depth)
         widest = min(MOST_CANDIDATES_OF_PRODUCT // power_of_two(k), affordable)
         narrowest, shortest = SHORTEST_GROUP, SHORTEST_ROW_OF_PRODUCT
         candidate_cost += depth * dot.left.dtype.itemsize // 16

@@ -33,7 +33,8 @@ from lowering.targets.triton.schedule import WARP, Gpu
 SMALLEST_SIDE = 16  # of an operand of `tl.dot`
 LONGEST_RESIDENT_SIDE = 256
 LONGEST_FUSED_SELECTION = 128
-SCORES_PER_INSERTION = 20  # with fewer, writing the scores takes fewer instructions
+# With fewer, it costs less to write the scores. Halves are the cheaper to write.
+SCORES_PER_INSERTION, HALVES_PER_INSERTION = 8, 20
 FEW_SCORES = 1 << 16  # for which one launch fewer matters more
 DEEPEST_REPEATED = 64  # a product that is cheaper to compute in each pass than to write
 LARGEST_STEP = 32 << 10  # bytes of both operands; three steps fit in the shared memory of any GPU
@@ -80,7 +81,7 @@ def tile_product(dot: Dot, blocks: Blocks, gpu: Gpu, scale: float, may_shrink: b
     is_deep = blocks.sizes.hint(volume(dot.over)) > DEEPEST_REPEATED
     if is_streamed and is_deep and blocks.placement.passes_over(dot) > 1:
         raise Refusal("the product would be computed again for each pass over its rows")
-    inserts_often = any(_inserts_often(topk, blocks) for topk in selections(blocks))
+    inserts_often = any(_inserts_often(topk, dot, blocks) for topk in selections(blocks))
     if is_streamed and inserts_often and blocks.sizes.hint(volume(dot.axes)) > FEW_SCORES:
         raise Refusal("selecting so many from each tile would cost more than writing the scores")
     if blocks.volume(dot.axes) > max(budget, SMALLEST_SIDE * 2 * LONGEST_RESIDENT_SIDE):
@@ -97,10 +98,11 @@ def pipeline_stages(dot: Dot, blocks: Blocks, gpu: Gpu) -> int:
     return 4 if step_bytes <= LARGEST_STEP // 2 and _is_plain(dot, blocks) else 3
 
 
-def _inserts_often(topk: TopK, blocks: Blocks) -> bool:
+def _inserts_often(topk: TopK, dot: Dot, blocks: Blocks) -> bool:
     """Of scores in random order, about k (1 + ln(length / k)) are at some time among the best k."""
     k, length = blocks.sizes.hint(topk.k), blocks.sizes.hint(volume(topk.over))
-    return SCORES_PER_INSERTION * k * (1 + math.log(length / k)) > length
+    fewest = HALVES_PER_INSERTION if dot.left.dtype in HALVES else SCORES_PER_INSERTION
+    return fewest * k * (1 + math.log(length / k)) > length
 
 
 def _carries_state(blocks: Blocks) -> bool:
