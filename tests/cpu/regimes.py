@@ -142,6 +142,13 @@ def grouped(x, weights, keys):
     return torch.bmm(x[:, None], weights[(keys[:, 0].long() + 4) % len(weights)].mT)
 
 
+regime(
+    "wide_table",
+    "gather(",
+    lambda table, x: (table[:, x.long() * 1500] * x).sum(-1),
+    lambda n: [(n(22), 24_000), (n(300), 32)],
+)
+regime("bytes_out", "store_i8(", lambda x: ((x * 30).char(), x > 0), lambda n: [(n(5), n(77))])
 product("linear", "transpose_f32(panel", F.linear, [(75, 130), (301, 130), (301,)])
 product("copied_scalars", "scalars0", lambda a, b: a.T @ b, [(700, 130), (700, 203)])
 product("deep", ".resumes", torch.mm, [(70, 40_001), (40_001, 67)])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from accel_backend.runtime import cpu
 from accel_backend.runtime.cpu import compiler, processor
-from lowering.targets.cpu.machine import Extension
+from lowering.targets.cpu.machine import Extension, Machine
 from tests.cpu.regimes import run, whole
 from tests.direct import capture, planned
 from tests.quantised import (
@@ -128,6 +128,16 @@ def test_frozen_weights_are_packed_by_a_launch_of_their_own(fn, shapes):
     packing, product = (launch.program for launch in compiled.plan.launches)
     assert all(buffer.is_frozen for buffer in packing.kernel.inputs)
     assert ".panel = in" in product.source
+
+
+@pytest.mark.parametrize(
+    ("fn", "in_library"), [(lambda a, b: [a.T @ b], True), (lambda a, b: [a @ b.T], False)]
+)
+def test_only_a_weights_gradient_goes_to_a_float32_library(fn, in_library, monkeypatch):
+    machine = Machine(32, 16, 2, library_types=frozenset([torch.float32]))
+    monkeypatch.setattr(cpu, "host_machine", lambda _: machine)
+    tensors = [torch.empty(512, 128), torch.empty(512, 128)]
+    assert bool(planned(capture(fn, tensors), tensors, "cpu").plan.launches) != in_library
 
 
 @pytest.mark.slow

@@ -18,7 +18,17 @@ DEFINE_EXTEND(u16, vu16, "vpmovzxwd")
 DEFINE_EXTEND(i16, vi16, "vpmovsxwd")
 
 INLINE vi16 narrow_i16(vi32 v) { return convert(v, vi16); }
+#if AVX && !AVX512  // compilers take five instructions
+INLINE vi8 narrow_i8(vi32 v) {
+    __asm__("vpshufb %1, %0, %0" : "+x"(v) : "xm"(splat_i32(0x0c080400)));
+    __asm__("vpermd %0, %1, %0" : "+x"(v) : "x"((vi32){0, 4}));
+    vi8 narrow;
+    __builtin_memcpy(&narrow, &v, sizeof narrow);
+    return narrow;
+}
+#else
 INLINE vi8 narrow_i8(vi32 v) { return convert(narrow_i16(v), vi8); }
+#endif
 INLINE vu8 narrow_u8(vi32 v) { return (vu8)narrow_i8(v); }
 INLINE vi32 round_to_i16(vi32 v) { return v << 16 >> 16; }
 INLINE vi32 round_to_i8(vi32 v) { return v << 24 >> 24; }
