@@ -86,6 +86,13 @@ class CpuSchedule(Schedule):
         hint = self.sizes.hint
         return math.prod(ceil_div(hint(axis.size), hint(self.task.extent(axis))) for axis in axes)
 
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether a product has few tiles, and the last is so short as to leave a thread idle."""
+        hint, cut = self.sizes.hint, [a for a in self.kernel.rows if self.tasks((a,)) > 1]
+        filled = math.prod(hint(axis.size) / hint(self.task.extent(axis)) for axis in cut)
+        return bool(self.products) and len(cut) == 1 and filled < 0.8 * self.tasks(self.kernel.rows)
+
     def passes(self) -> list[Pass]:
         tilings = [each for each in self.constraints if isinstance(each, Tiling)]
         task = Staging(self.kernel, self.costs, self.held_as, self.task)
@@ -257,7 +264,8 @@ def _cut_for_threads(
     hint = schedule.sizes.hint
     tasks = schedule.tasks(kernel.rows)
     work_per_task = hint(sum(schedule.work.values())) / tasks
-    if machine.is_filled_by(tasks) or work_per_task < WORTH_A_LAUNCH:
+    is_lopsided = tasks <= machine.threads and schedule.is_lopsided
+    if (machine.is_filled_by(tasks) and not is_lopsided) or work_per_task < WORTH_A_LAUNCH:
         return None
     if not all(is_read_once(dot, Placement(schedule.kernel)) for dot in schedule.kernel.dots):
         if 2 * tasks <= machine.threads:
@@ -269,7 +277,8 @@ def _cut_for_threads(
     axes = [axis for axis in kernel.axes if can_split(kernel, axis)]
     if not axes:
         return None
-    axis, parts = max(axes, key=lengths.__getitem__), math.lcm(tasks, machine.threads) // tasks
+    axis = max(axes, key=lengths.__getitem__)
+    parts = machine.threads // (1 if is_lopsided else math.gcd(tasks, machine.threads))
     parts = min(parts, int(lengths[axis] // SHORTEST_PART))
     launches = sum(axis in stage.over for stage in kernel.stages)
     return (axis, parts) if parts > 1 and work_per_task >= WORTH_A_LAUNCH * launches**2 else None

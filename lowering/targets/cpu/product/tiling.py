@@ -128,10 +128,11 @@ class Tiler:
         has_strips = columns > self._strip(plan)
         is_spilt = has_strips and not self.dot.groups and self.depth * columns > self.cache // 2
         is_far = self.costs.volume(plan.scalars.axes) > self.cache // 2
+        if rows := self._row_filter(plan):  # each row of a block then takes a register to point to
+            plan = replace(plan, row_filter=rows, block=(min(plan.block[0], 8), plan.block[1]))
         return replace(
             plan,
             stretch=self._stretch(plan),
-            row_filter=self._row_filter(plan),
             has_strips=has_strips or bool(self.dot.groups),
             fetches_result=self.costs.volume(self.dot.axes) > self.cache,
             fetches_panel=isinstance(plan.panel, Strips) or (is_spilt and not plan.term.entries),
