@@ -48,6 +48,8 @@ def _additive(op: str, b: Builder, x: Any, y: Any, alpha: Any = 1) -> Operand:
     if isinstance(alpha, float) and not b.result.dtype.is_floating_point:
         raise Refusal("eager does not scale integers by a float alpha")
     other = second_operand(b, y, scales=False)
+    if isinstance(y, int) and y == 0 and not b.result.dtype.is_floating_point:
+        return promoted(b, x)  # so that an `arange` with no offset is still known to be in range
     return promoted(b, x).apply(op, other if alpha == 1 else other * _parameter(b, alpha))
 
 
