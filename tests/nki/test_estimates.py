@@ -46,6 +46,7 @@ FUSIONS = {
     "stored scores": (lambda x, w: (x @ w.T).softmax(1), [(BF16, 256, 128), (BF16, 32000, 128)]),
     "deep router": (lambda x, w: (x @ w.T).topk(8), [(BF16, 2048, 7168), (BF16, 256, 7168)]),
     "few queries": (lambda q, c: (q @ c.T).topk(64), [(BF16, 16, 128), (BF16, 200_000, 128)]),
+    "few maxima": (lambda q, c: (q @ c.T).argmax(1), [(BF16, 8, 128), (BF16, 200_000, 128)]),
     "one sampler": (sampler, [(BF16, 1, 128256)]),
     "penalty": (penalised, [(F32, 32, 128256), (I64, 32, 1024)]),
     "points": (

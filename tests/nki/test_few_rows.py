@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lowering.targets.nki import planning
+from lowering.targets.nki.text import nki_type
 from tests.nki.kernels import awkward, check, conditions, explain, whole
 
 
@@ -57,6 +58,15 @@ def test_the_steps_of_a_launch_agree_on_a_quotient(monkeypatch):
     with conditions(cores=2):
         (kernel,) = check(count_kept, torch.randn(40, 64), exact=True).kernels
     assert "step2(" in kernel.source and "core_barrier" in kernel.source
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_few_scores_of_a_product_are_spread_out_through_memory(dtype, monkeypatch):
+    monkeypatch.setattr(planning, "_seconds", lambda steps: 1 / len(steps))
+    operands = whole(3, 40, dtype=dtype), whole(300, 40, dtype=dtype), whole(300) > 0
+    with conditions(cores=2):
+        report = check(lambda q, c, m: (q @ c.T).masked_fill(m, -99).max(1), *operands, exact=True)
+    assert f"between0 = nl.ndarray((3, 300), {nki_type(dtype)}" in report.kernels[0].source
 
 
 def test_the_short_side_of_a_product_is_split_whole(monkeypatch):

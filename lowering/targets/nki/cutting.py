@@ -1,6 +1,7 @@
-"""Cuts a kernel at a selection, so that a routine can do that alone, from and to dense rows."""
+"""Cuts a kernel into steps, which hand dense tensors on: at a selection, or after a product."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -79,12 +80,27 @@ def cut_at(kernel: Kernel, number: int) -> tuple[Kernel | None, Kernel, Kernel |
             return cast(_gathered(stores[old.value is not stage], new), old.dtype)
         return new
 
-    def launch(stores: list[Store]) -> Kernel:
-        return insert_broadcasts(Kernel(tuple(stores), independent_axes(stores), kernel.origins))
-
     rewrite = Rewriter(change=from_memory)
     before, after = written, [rewrite(store) for store in left]
-    return launch(before) if before else None, launch(stores), launch(after) if after else None
+    step = partial(_step, kernel)
+    return step(before) if before else None, step(stores), step(after) if after else None
+
+
+def cut_after_product(kernel: Kernel) -> tuple[Kernel, Kernel]:
+    """The kernel's one product, as it is rounded, and all that reads it."""
+    kernel = without_broadcasts(kernel)
+    (dot,) = kernel.dots
+    reader, *others = (value for value in kernel.values if dot in value.operands)
+    scores = reader if isinstance(reader, Cast) and not others else dot
+    store = store_densely(scores, (*kernel.rows, *without(dot.axes, kernel.rows)))
+    rewrite = Rewriter(
+        change=lambda old, x: Load(store.buffer, store.index) if old is scores else x
+    )
+    return _step(kernel, [store]), _step(kernel, [rewrite(each) for each in kernel.stores])
+
+
+def _step(whole: Kernel, stores: list[Store]) -> Kernel:
+    return insert_broadcasts(Kernel(tuple(stores), independent_axes(stores), whole.origins))
 
 
 def _narrowest(stage: Selection) -> Value:

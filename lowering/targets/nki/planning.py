@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowering.ir import Buffer, Cutoff, Kernel, TopK, volume
+from lowering.ir import Buffer, Cutoff, Kernel, TopK, stages_used, volume
 from lowering.passes.folds import lower_folds
 from lowering.refusal import Refusal
 from lowering.schedule import Placement
@@ -17,7 +17,7 @@ from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.collisions import spare_bytes
 from lowering.targets.nki.costs import BARRIER_SECONDS, DMA_LATENCY_SECONDS, LAUNCH_SECONDS
-from lowering.targets.nki.cutting import cut_at
+from lowering.targets.nki.cutting import cut_after_product, cut_at
 from lowering.targets.nki.estimate import Estimate
 from lowering.targets.nki.families import layouts
 from lowering.targets.nki.few_rows import dealt_out, lanes_of, splits, with_lanes
@@ -61,6 +61,8 @@ def _fastest(kernel: Kernel, sizes: Sizes, spans: Spans, may_split: bool = True)
         yield partial(_printed, kernel, sizes, spans)
         if (number := _stage_for_a_routine(kernel)) is not None:
             yield partial(_around_routine, kernel, number, sizes, spans)
+        if _has_narrow_product(kernel):
+            yield partial(_after_product, kernel, sizes, spans)
         if dealt := dealt_out(kernel):
             yield partial(_printed, dealt, sizes, spans)
         for kernels in splits(kernel, sizes) if may_split else ():
@@ -105,14 +107,32 @@ def _around_routine(kernel: Kernel, number: int, sizes: Sizes, spans: Spans) -> 
     before, alone, after = cut_at(kernel, number)
     stage = kernel.stages[number]
     is_optional = isinstance(stage, TopK) and not _is_beyond_search(stage)
-    if before and is_optional and _bytes(before.outputs) > _SMALL_SCORES * _bytes(before.inputs):
-        raise Refusal("the scores would go through memory")
+    if before and is_optional:
+        _check_scores(before)
     steps = _fastest(before, sizes, spans) if before else []
     spans = steps[-1].spans if steps else spans
     routine = routine_for(alone, spans)
     spans = {**spans, **routine.spans}
     steps.append(_Step(routine, routine.tiles.seconds, spans))
     return steps + (_fastest(after, sizes, spans) if after else [])
+
+
+def _has_narrow_product(kernel: Kernel) -> bool:
+    """Whether the stages that read it would have only its few rows across the partitions."""
+    if len(kernel.dots) != 1 or len(kernel.stages) == 1 or volume(kernel.rows) >= PARTITIONS:
+        return False
+    return set(kernel.rows) <= set(kernel.dots[0].axes) and not stages_used(kernel.dots[0].operands)
+
+
+def _after_product(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Step]:
+    product, rest = cut_after_product(kernel)
+    _check_scores(product)
+    return _printed(product, sizes, spans) + _fastest(rest, sizes, spans)
+
+
+def _check_scores(maker: Kernel) -> None:
+    if _bytes(maker.outputs) > _SMALL_SCORES * _bytes(maker.inputs):
+        raise Refusal("the scores would go through memory")
 
 
 def _bytes(buffers: Iterable[Buffer]) -> int:
