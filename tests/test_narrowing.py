@@ -47,6 +47,12 @@ def test_a_product_computes_the_columns_that_are_kept():
     assert [x.type.shape for x in trace.plans[0].graph if "addmm" in x.name] == [(5, 6)]
 
 
+def test_a_pick_may_take_one_of_several_interleaved_parts():
+    inputs = randn(5, 8), randn(40, 8)
+    trace = check(lambda x, w: F.linear(x, w).view(5, 10, 4)[..., 1].sum(-1), inputs, target="ir")
+    assert [x.type.shape for x in trace.plans[0].graph if "mm" in x.name] == [(5, 10)]
+
+
 def test_dynamic_sizes_are_narrowed_in_one_graph():
     calls = layer_inputs(3, 9), layer_inputs(5, 11)
     trace = check(lambda *args: layer(*args)[:, -1].topk(2), *calls, target="cpu", dynamic=True)

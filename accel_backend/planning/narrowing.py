@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+import sympy
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -24,7 +25,7 @@ class _Cut:
     """The dimension `dim`, seen as [-1, the picked dimension, `inner`]."""
 
     dim: int
-    inner: Any = 1  # an expression
+    inner: sympy.Expr = sympy.S.One
 
 
 def narrow_to_slices(graph: Graph) -> None:
@@ -43,7 +44,8 @@ def _is_product(node: Node) -> bool:
 
 def _keeps_little(pick: Node) -> bool:
     source = pick.all_input_nodes[0]
-    if not (is_tensor(source) and all(isinstance(each, int | None) for each in pick.args[1:])):
+    is_fixed = all(isinstance(each, int | None) for each in pick.args[1:]) and not pick.kwargs
+    if not (is_tensor(source) and is_fixed):
         return False
     kept, whole = (node.meta["val"].numel() for node in (pick, source))
     return not depends_on_data(whole) and 0 < 2 * example(kept) <= example(whole)
@@ -66,12 +68,15 @@ class _Narrowing:
         self._size = expression(shape_of(self._source)[self._dim])
         self._cuts: dict[Node, _Cut] = {}
         self.operands: dict[Node, dict[Node, _Cut]] = {pick: {self._source: _Cut(self._dim)}}
-        for node in sorted(reached([self._source], lambda x: x.all_input_nodes), reverse=True):
+        pending = {self._source}
+        while pending:
+            pending.remove(node := max(pending))  # after all of its users
             users = (x for x in node.users if x.users or x.target is not operator.getitem)
             wanted = {self.operands.get(user, {}).get(node) for user in users}
             if node not in self._cuts and len(wanted) == 1 and (cut := wanted.pop()):
                 for each, read in self._read_for(node, cut).items():
                     self._cuts[each], self.operands[each] = cut, read
+                    pending.update(read)
         for node in [x for x in self._cuts if x.target is operator.getitem]:
             if node.args[0] not in self._cuts:  # only tensors can be sliced
                 del self._cuts[node], self.operands[node]

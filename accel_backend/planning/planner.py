@@ -25,7 +25,7 @@ from accel_backend.planning.translate import Translation
 from accel_backend.planning.trials import Trials
 from accel_backend.planning.units import Units
 from accel_backend.runtime import Runtimes
-from accel_backend.torch_compat import is_library_operator
+from accel_backend.torch_compat import is_attention
 from lowering.ir import Origin, Tensor
 from lowering.refusal import Refusal
 
@@ -133,11 +133,7 @@ def _spilled_attention(partition: Partition, translation: Translation) -> Iterat
         for product in group.products:
             scores, maker = first.setdefault(product.origin, (product, group))
             node, hint = translation.node_of[product.origin], translation.symbols.sizes.hint
-            if (
-                maker is not group
-                and is_library_operator(node.target)
-                and "attention" in product.origin.op
-            ):
+            if maker is not group and is_attention(node.target):
                 keys = max(hint(read.tensor.numel) for read in scores.reads)
                 if FEW_SCORES * hint(scores.numel) > keys:
                     yield node

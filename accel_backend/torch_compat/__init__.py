@@ -160,6 +160,10 @@ _LIBRARY_OPERATORS = {
 } | {"transformers.grouped_mm_fallback"}  # one library product for each group
 
 
+def is_attention(op: Any) -> bool:
+    return is_library_operator(op) and "attention" in operator_name(op)
+
+
 def is_library_operator(op: Any) -> bool:
     """Whether torch hands the operator to a vendor's tuned library."""
     return operator_name(op) in _LIBRARY_OPERATORS

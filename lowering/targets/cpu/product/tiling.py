@@ -179,10 +179,9 @@ class Tiler:
         if rows <= FEW_ROWS or not self._is_plain_floats(plan):
             return None
         steps = NEAREST // (self._strip(plan) * self.dot.dtype.itemsize)
-        is_short = steps < min(plan.term.stretch, self.depth) and self.sizes.at_most(
-            volume(self.dot.over), DEEPEST_SHALLOW
-        )
-        return steps if is_short else None
+        if steps >= min(plan.term.stretch, self.depth):
+            return None
+        return steps if self.sizes.at_most(volume(self.dot.over), DEEPEST_SHALLOW) else None
 
     def _strip(self, plan: ProductPlan) -> int:
         return plan.block[1] * self.costs.lanes

@@ -41,7 +41,9 @@ INLINE VALUES O(values)(KEYS keys, KEYS tags) { return keys ^ FLIP; }
 INLINE vi32 O(positions)(KEYS tags) { return convert(tags & ~SIGN, vi32); }
 
 // `best` stays if the two tie, or if `v` is NaN.
-INLINE VALUES O(better)(VALUES v, VALUES best) { return LARGEST ? E(larger)(v, best) : E(smaller)(v, best); }
+INLINE VALUES O(better)(VALUES v, VALUES best) {
+    return LARGEST ? E(larger)(v, best) : E(smaller)(v, best);
+}
 
 // The lanes that are not known to be worse than the bar. A NaN on either side passes.
 INLINE unsigned O(passing)(VALUES v, VALUES bar) {

@@ -38,7 +38,9 @@ typedef struct {
 INLINE i64 vector_stride(const product p) { return p.is_run ? LANES * p.column_stride : LANES; }
 
 // How far a row of a block is from where the block starts. Listed rows count from the tile's first.
-INLINE i64 row_from(const product p, i64 first, i64 i) { return p.is_filtered ? p.listed[first + i] : i; }
+INLINE i64 row_from(const product p, i64 first, i64 i) {
+    return p.is_filtered ? p.listed[first + i] : i;
+}
 
 // Lists the rows that are kept, and returns how many to multiply: others fill up the last block.
 // The list goes on with the next tile's first rows, to ask for.

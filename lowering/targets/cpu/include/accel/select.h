@@ -65,7 +65,9 @@ INLINE void O(leaders_insert)(O(leaders) *all, const int k, VALUES v) {
     VALUES *const ranks = all->ranks;
     UNROLLED for (int i = k - 1; i >= 0; i--) {
         ranks[i] = O(better)(v, ranks[i]);
-        if (i) ranks[i] = E(blend)(LARGEST ? v > ranks[i - 1] : v < ranks[i - 1], ranks[i - 1], ranks[i]);
+        if (i == 0) break;
+        const VALUES above = ranks[i - 1];
+        ranks[i] = E(blend)(LARGEST ? v > above : v < above, above, ranks[i]);
     }
     all->numbers -= v == v, all->length++;
 }
