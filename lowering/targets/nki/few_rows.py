@@ -34,6 +34,7 @@ from lowering.targets.nki.regular import without_limits
 
 _SHORTEST_SPLIT = 32
 _MOST_STEPS = 3
+_ELEMENTS_PER_CANDIDATE = 16
 
 
 def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
@@ -42,7 +43,7 @@ def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
     for axis in without(kernel.axes, depth):
         if axis.size < _SHORTEST_SPLIT or not can_split(kernel, axis, anywhere=True):
             continue
-        for parts in _part_counts(kernel, axis):
+        for parts in {min(n, _most_parts(kernel, axis)) for n in _part_counts(kernel, axis)}:
             *partial, last = split(kernel, axis, parts, sizes, alignment=1)
             if axis in _free_axes(last):  # now that the stages over it are merged
                 last = replace(last, rows=ordered((*last.rows, axis)))
@@ -121,6 +122,13 @@ def _part_counts(kernel: Kernel, axis: Axis) -> set[int]:
     is_short_side = axis.size <= PARTITIONS and any(axis in dot.axes for dot in kernel.dots)
     is_plain = all(isinstance(stage, Reduce) for stage in kernel.stages if axis in stage.over)
     return {axis.size} if is_short_side and is_plain else set()
+
+
+def _most_parts(kernel: Kernel, axis: Axis) -> int:
+    """So that the candidates of a long row's parts take little memory beside the row."""
+    ks = [each.k for each in kernel.stages if isinstance(each, TopK) and axis in each.over]
+    most = axis.size // (_ELEMENTS_PER_CANDIDATE * max(ks)) if ks else 0
+    return 2 ** (most.bit_length() - 1) if most >= _SHORTEST_SPLIT else CORES * PARTITIONS
 
 
 def _height(kernel: Kernel, axis: Axis) -> int:
