@@ -48,15 +48,14 @@ class CpuTarget(Target):
     def prefers_library(self, kernel: Kernel, sizes: Sizes) -> bool:
         dot = kernel.dots[0]  # any other is its sibling
         sides = (dot.left_axes, dot.right_axes, dot.over)
-        lengths = [sizes.hint(volume(axes)) for axes in sides]
-        is_large = min(lengths) >= LARGE_PRODUCT
+        is_large = all(sizes.hint(volume(axes)) >= LARGE_PRODUCT for axes in sides)
         is_usual = type(dot) is Dot and not dot.groups
         if not is_usual or any(can_pack(factor, dot) for factor in dot.factors):
             return False
         if dot.left.dtype == torch.float32 and self.machine.vector_bytes >= 32:
-            # Ours are as fast, and join runs of kernels, except as a weight's gradient is laid out.
-            is_across = all(unit_axes(unbroadcast(x)).isdisjoint(dot.over) for x in dot.factors)
-            is_large &= is_across and max(lengths) == lengths[-1]
+            # Ours are as fast, and join runs of kernels, unless they must copy both factors.
+            if not all(unit_axes(unbroadcast(x)).isdisjoint(dot.over) for x in dot.factors):
+                return False
         return is_large and dot.left.dtype in self.machine.library_types
 
     def emit(self, schedule: Schedule, name: str) -> str:
