@@ -8,6 +8,8 @@ from typing import Any
 from torch.fx import Node
 
 from lowering.ir import Tensor
+from lowering.rules import Builder, Operand
+from lowering.rules.products import add_bias
 from lowering.rules.registry import Rule, aten
 
 PATTERNS: dict[Any, list[Rule]] = {}
@@ -45,3 +47,16 @@ def pattern(*ops: Any) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def product_pattern(function: Rule) -> Rule:
+    """A pattern for `mm`, which then serves `addmm` too."""
+
+    @pattern(aten.addmm.default)
+    def with_bias(
+        b: Builder, match: Match, bias: Operand, left: Operand, right: Operand, **scales: Any
+    ) -> Any:
+        total = function(b, match, left, right)
+        return total and add_bias(b, total, bias, left, **scales)
+
+    return pattern(aten.mm.default)(function)

@@ -6,9 +6,9 @@ from itertools import accumulate
 from operator import add
 from typing import Any
 
-from lowering.patterns.registry import RESHAPING, Match, before, pattern
+from lowering.patterns.registry import RESHAPING, Match, before, pattern, product_pattern
 from lowering.rules import Builder, Operand
-from lowering.rules.products import add_bias, check_pointwise, times_channels
+from lowering.rules.products import check_pointwise, times_channels
 from lowering.rules.registry import aten
 from lowering.sizes import Size, product
 
@@ -20,7 +20,7 @@ SHALLOWEST = 16  # a piece that saves more than adding its product costs
 Product = Callable[[Operand, Size], Operand]  # of a piece, which starts at that depth
 
 
-@pattern(aten.mm.default)
+@product_pattern
 def product_by_pieces(b: Builder, match: Match, x: Operand, weight: Operand) -> Any:
     def times(piece: Operand, start: Size) -> Operand:
         *rows, depth = piece.shape
@@ -30,14 +30,6 @@ def product_by_pieces(b: Builder, match: Match, x: Operand, weight: Operand) -> 
     columns = weight.shape[1]
     total = _by_pieces(b, match, before(match.node.args[-2], *RESHAPING), -1, x.shape[1], times)
     return total and b.reshape(total, b.result.shape)
-
-
-@pattern(aten.addmm.default)
-def product_by_pieces_with_bias(
-    b: Builder, match: Match, bias: Operand, x: Operand, weight: Operand, **scales: Any
-) -> Any:
-    total = product_by_pieces(b, match, x, weight)
-    return total and add_bias(b, total, bias, x, **scales)
 
 
 @pattern(aten.convolution.default)

@@ -3,16 +3,15 @@
 from typing import Any
 
 from lowering.ir import SUM, Positions
-from lowering.patterns.registry import RESHAPING, Match, before, pattern
+from lowering.patterns.registry import RESHAPING, Match, before, product_pattern
 from lowering.rules import Builder, Operand
 from lowering.rules.indexing import take
-from lowering.rules.products import add_bias
 from lowering.rules.registry import aten
 
 LEAST_SPARSITY = 128  # a looked-up multiply-add costs about this many of a dense product's
 
 
-@pattern(aten.mm.default)
+@product_pattern
 def sparse_product(b: Builder, match: Match, code: Operand, weight: Operand) -> Any:
     """A topk scattered into zeros, times a matrix, is a weighted sum of k of its rows."""
     scatter = before(match.node.args[-2], *RESHAPING)
@@ -29,14 +28,6 @@ def sparse_product(b: Builder, match: Match, code: Operand, weight: Operand) -> 
         return None
     chosen = take(b, weight, {0: b.reshape(index, (rows, k))})
     return b.reduce(SUM, b.reshape(values, (rows, k, 1)).widened() * chosen.widened(), [1])
-
-
-@pattern(aten.addmm.default)
-def sparse_product_with_bias(
-    b: Builder, match: Match, bias: Operand, code: Operand, weight: Operand, **scales: Any
-) -> Any:
-    total = sparse_product(b, match, code, weight)
-    return total and add_bias(b, total, bias, code, **scales)
 
 
 def _is_distinct(index: Operand) -> bool:

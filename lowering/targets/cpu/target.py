@@ -52,10 +52,10 @@ class CpuTarget(Target):
         is_usual = type(dot) is Dot and not dot.groups
         if not is_usual or any(can_pack(factor, dot) for factor in dot.factors):
             return False
-        if dot.left.dtype == torch.float32 and self.machine.vector_bytes >= 32:
-            # Ours are as fast, and join runs of kernels, unless they must copy both factors.
-            if not all(unit_axes(unbroadcast(x)).isdisjoint(dot.over) for x in dot.factors):
-                return False
+        # Ours are then as fast, and join runs of kernels, unless they must copy both factors.
+        is_tuned = dot.left.dtype == torch.float32 and self.machine.vector_bytes >= 32
+        if is_tuned and any(unit_axes(unbroadcast(x)) & set(dot.over) for x in dot.factors):
+            return False
         return is_large and dot.left.dtype in self.machine.library_types
 
     def emit(self, schedule: Schedule, name: str) -> str:
