@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 from torch.fx import Node
@@ -53,6 +54,7 @@ def product_pattern(function: Rule) -> Rule:
     """A pattern for `mm`, which then serves `addmm` too."""
 
     @pattern(aten.addmm.default)
+    @wraps(function)
     def with_bias(
         b: Builder, match: Match, bias: Operand, left: Operand, right: Operand, **scales: Any
     ) -> Any:
