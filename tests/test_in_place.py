@@ -138,3 +138,18 @@ def test_inputs_that_overlap_only_in_a_later_call(fn, monkeypatch):
     with pytest.warns(UserWarning, match="overlaps another"):
         trace = check(fn, *calls, target="ir", exact=True)
     assert len(trace.ran) == 3 * len(trace.plans[0].launches)
+
+
+def test_a_write_records_no_gradient_and_leaves_grad_mode_as_it_was():
+    def fn(cache, at, new):
+        cache.index_copy_(1, at, new)
+        return cache.amax(-1)
+
+    cache, at, new = arguments()
+    compiled = torch.compile(fn, backend="accel", options={"strict": True})
+    result = compiled(cache, at, new)
+    assert torch.equal(result, cache.amax(-1)) and torch.equal(cache[:, at], new)
+    assert torch.is_grad_enabled() and not result.requires_grad
+    with pytest.raises(IndexError):
+        compiled(cache, at + cache.shape[1], new)
+    assert torch.is_grad_enabled()

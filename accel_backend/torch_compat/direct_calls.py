@@ -61,11 +61,19 @@ def directly(
     are_plain = all(type(x) in _PLAIN or isinstance(x, int | torch.SymInt) for x in examples)
     if not (are_plain and writes.are_plain) or torch._C._is_any_autocast_enabled():
         return wrapped
-    places = writes.places
+    places, set_grad_enabled = writes.places, torch._C._set_grad_enabled
+    is_tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in examples)
+
+    def without_grad(*args: Any) -> Any:
+        set_grad_enabled(False)
+        try:
+            return call(*args)
+        finally:
+            set_grad_enabled(True)
 
     def call(*args: Any) -> Any:
         if torch.is_grad_enabled():
-            return wrapped(*args)
+            return (wrapped if is_tracked else without_grad)(*args)
         written = [args[place] for place in places]
         torch.autograd.graph.increment_version(written)
         results = graph([*args])
