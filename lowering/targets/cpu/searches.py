@@ -134,12 +134,13 @@ class PackedNetwork(Search):
 
     def update(self, update: Update) -> None:
         assert update.positions
+        self.length = c_size(product(span.length for span in update.positions.spans.values()))
         place = f"{self.name} + ({c_size(update.positions.access.offset)}) * LANES"
         vector = self.vector(update.operands[0])
         self.code(f"store_{NAMES[self.stage.dtype]}({place}, {vector}, LANES);")
 
     def finish(self, *results: Window) -> None:
-        rows = f"{self.name}, {c_size(volume(self.stage.over))}, {self.stage.k}"
+        rows = f"{self.name}, {self.length}, {self.stage.k}"
         count = self.printer.lanes_in_use(results[0].mask)
         stride = c_size(results[0].address.stride(self.stage.rank))
         self.code(f"{self.order}_of_lanes({rows}, {count}, {self.pointers(results)}, {stride});")
