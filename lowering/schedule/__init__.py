@@ -4,6 +4,7 @@ from lowering.schedule.arrangement import Array, Pass, Place, Sweep
 from lowering.schedule.constraints import (
     Block,
     Constraint,
+    Dealt,
     Grid,
     MatrixUnit,
     Runs,
@@ -17,7 +18,7 @@ from lowering.schedule.placement import Phase, Placement
 from lowering.schedule.schedule import Schedule
 
 __all__ = [
-    "Array", "Block", "Constraint", "Grid", "IndexSequence", "Indexing", "Level", "MatrixUnit",
-    "Pass", "Phase", "Place", "Placement", "Runs", "Schedule", "Sweep", "Tiling", "Unrolled",
-    "Vector", "Whole",
+    "Array", "Block", "Constraint", "Dealt", "Grid", "IndexSequence", "Indexing", "Level",
+    "MatrixUnit", "Pass", "Phase", "Place", "Placement", "Runs", "Schedule", "Sweep", "Tiling",
+    "Unrolled", "Vector", "Whole",
 ]  # fmt: skip

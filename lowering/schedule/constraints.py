@@ -40,6 +40,10 @@ class Block(Vector):
     label = "block"
 
 
+class Dealt(Block):
+    """The positions of a piece lie as far apart as they can, like one player's cards in a deck."""
+
+
 class Unrolled(Vector):
     """Its few pieces are written out, and a stage holds its results for all of them at once."""
 

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lowering.ir import Axis, Index, Value, without
-from lowering.schedule.constraints import Constraint, MatrixUnit, Runs, Whole
+from lowering.schedule.constraints import Constraint, Dealt, MatrixUnit, Runs, Whole
 from lowering.sizes import (
     Size,
     as_python,
+    ceil_div,
     exact_quotient,
+    floor_div,
     is_static,
     least,
     normal,
@@ -55,6 +57,8 @@ class Level:
     counter: Size
     span: Size
     valid: Size  # how much of the current piece exists
+    first: Size = 0  # where within the span that piece starts
+    gap: Size = 1  # between its positions
 
 
 @dataclass(frozen=True)
@@ -146,15 +150,20 @@ class Indexing:
         )
 
     def _propagate(self, axis: Axis) -> IndexSequence:
-        start, size, valid = 0, axis.size, self._length(axis)
+        start, size, stride, valid = 0, axis.size, 1, self._length(axis)
         levels = self._levels[axis] = []
+        measures: tuple[Size, ...] = (valid,)  # what divides all of these divides `valid`
         for constraint in self.constraints:
             if isinstance(constraint, Runs) and constraint.dot.groups is axis:
                 start, size, valid = symbol(f"{axis.name}_{constraint.label}"), 1, 1
             elif constraint.axis is axis:
-                levels.append(_level(constraint, size, valid))
-                start, size, valid = start + levels[-1].counter, constraint.size, levels[-1].valid
-        return IndexSequence(start, size, 1, valid)
+                is_even = all(exact_quotient(x, constraint.size) is not None for x in measures)
+                levels.append(level := _level(constraint, size, valid, is_even))
+                is_regular = not isinstance(constraint, Runs | Dealt)
+                measures = (*measures, constraint.size) if is_regular else (level.valid,)
+                start, stride = start + stride * level.first, stride * level.gap
+                size, valid = constraint.size, level.valid
+        return IndexSequence(start, size, stride, valid)
 
     def _length(self, axis: Axis) -> Size:
         """A split axis is as long as the part that the program was given."""
@@ -164,14 +173,20 @@ class Indexing:
         return axis.limit.xreplace({part.symbol: self[part].start for part in parts})
 
 
-def _level(constraint: Constraint, size: Size, span: Size) -> Level:
+def _level(constraint: Constraint, size: Size, span: Size, is_even: bool) -> Level:
     """`size` is the most that the constraint has to cut, and `span` how much of that exists."""
     name, step = constraint.axis.name, constraint.size
     if isinstance(constraint, Runs):
-        return Level(constraint, symbol(f"{name}_run"), span, symbol(f"{name}_count"))
+        counter = symbol(f"{name}_run")
+        return Level(constraint, counter, span, symbol(f"{name}_count"), counter)
     spare = normal(step - size)
     if isinstance(constraint, Whole) or (is_static(spare) and spare >= 0):
         return Level(constraint, 0, span, span)
     counter = symbol(f"{name}_{constraint.label}")
-    is_even = step == 1 or exact_quotient(span, step) is not None
-    return Level(constraint, counter, span, step if is_even else least(step, span - counter))
+    is_even = is_even or step == 1 or exact_quotient(span, step) is not None
+    if isinstance(constraint, Dealt):
+        first, gap = floor_div(counter, step), ceil_div(span, step)
+        valid = step if is_even else ceil_div(span - first, gap)
+        return Level(constraint, counter, span, valid, first, gap)
+    valid = step if is_even else least(step, span - counter)
+    return Level(constraint, counter, span, valid, counter)

@@ -112,6 +112,17 @@ regime("best_down", "_best_add(", lambda x: x.max(0), lambda n: [(n(301), n(75))
 regime("split_topk", "_partial", top(9), lambda n: [(1, n(400_001))])
 regime("split_amax", "_partial", lambda x: x.amax(0), lambda n: [(n(9001), n(40))], make=awkward)
 regime(
+    "streams_along", "IN_STREAMS(", lambda x: x.amax(1), lambda n: [(4, n(70_003))], make=awkward
+)
+regime("streams_of_sums", "IN_STREAMS(", lambda x: x.square().sum(), lambda n: [(n(300_007),)])
+regime(
+    "streams_down",
+    "_block / 4",
+    lambda x, rank: torch.where(rank > 0, x, -INF).amax(1),
+    lambda n: [(6, rows := n(203), n(301)), (6, rows, 1)],
+)
+regime("streams_between", "states0[r0", lambda x: x.sum((0, 2)), lambda n: [(n(49), n(70), n(99))])
+regime(
     "turned", "transpose_f32", lambda x, y: x.T + y, lambda n: [(a := n(150), b := n(99)), (b, a)]
 )
 regime(
@@ -159,6 +170,15 @@ product("product_bf16", "multiply(", F.linear, [(75, 130), (101, 130)], torch.bf
 product("product_f64", "multiply(", torch.bmm, [(3, 37, 50), (3, 50, 45)], torch.float64)
 product("product_i64", "multiply(", torch.mm, [(37, 50), (50, 45)], torch.int64)
 product("one_row", "thin_product.h", F.linear, [(1, 9001), (70, 9001)])
+product("dealt_rows", "_block / 4", F.linear, [(1, 300), (1001, 300)])
+product("dealt_rows_of_columns", "_block / 4", F.linear, [(3, 700), (1001, 700)])
+regime(  # whole lines of bytes, but not whole stretches of the depth
+    "one_row_of_bytes",
+    "set_aside",
+    lambda x, w: F.linear(x.float(), w.float()),
+    lambda n: [(1, depth := 256 * n(43)), (n(256), depth)],
+    INT8,
+)
 product("strips", ".column_stride = 300", torch.mm, [(500, 300), (300, 205)])
 product(
     "bytes", "multiply(", lambda a, b: torch._int_mm(31 * a, b.T), [(75, 132), (101, 132)], INT8

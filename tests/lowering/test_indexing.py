@@ -1,10 +1,11 @@
 """Index propagation, and the phases of a schedule."""
 
+import pytest
 import torch
 from expecttest import assert_expected_inline
 
 from lowering.ir import Load
-from lowering.schedule import Grid, Indexing, MatrixUnit, Placement, Schedule, Tiling, Vector
+from lowering.schedule import Dealt, Grid, Indexing, MatrixUnit, Placement, Schedule, Tiling, Vector
 from lowering.schedule.split import split
 from lowering.sizes import Sizes, as_python
 from tests.lowering.kit import built
@@ -24,6 +25,26 @@ def test_the_starts_of_nested_constraints_add_up():
 r0: r0_grid:2:1
 c0: c0_step + c0_tile:16:1 valid min(16, -c0_step + min(64, 100 - c0_tile))""",
     )
+
+
+@pytest.mark.parametrize(("length", "tile"), [(112, 64), (120, 64), (112, 72)])
+def test_vectors_are_whole_if_they_divide_both_the_axis_and_its_tiles(length, tile):
+    (axis,) = built(lambda x: x.amax(), (length,)).axes
+    vectors = Indexing([Tiling(axis, tile), Vector(axis, 16)])[axis]
+    assert vectors.is_ragged == bool(length % 16 or tile % 16)
+
+
+@pytest.mark.parametrize("length", [3, 5, 16, 17, 18, 19, 50])
+def test_dealt_pieces_cover_each_position_once(length):
+    (axis,) = built(lambda x: x.amax(), (length,)).axes
+    indexing = Indexing([Dealt(axis, 4)])
+    piece, (level,), seen = indexing[axis], indexing.levels(axis), []
+    for counter in range(0, length, 4):
+        value = Sizes({level.counter: counter}).value
+        seen += [value(piece.start + piece.stride * i) for i in range(value(piece.valid))]
+        assert 0 < value(piece.valid) <= 4
+    assert sorted(seen) == list(range(length))
+    assert piece.stride == -(-length // 4)
 
 
 def test_an_access_scales_sequences_by_the_strides():

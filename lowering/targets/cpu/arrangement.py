@@ -33,6 +33,7 @@ from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.product.thin import thin_sums
 from lowering.targets.cpu.row_values import row_values
 from lowering.targets.cpu.staging import CpuSweep, Staging, filled
+from lowering.targets.cpu.streams import between_runs, bulk, in_streams, memory_order
 
 MOST_KEPT = 1 << 16  # elements of a value that is kept for a later sweep
 
@@ -108,6 +109,7 @@ class Arranger:
             order = self._loop_order(bundle, tile, lane, method)
             writes = tuple((place, value) for value, place in kept.items())
             sweeps, last = [], tile.sweep(order, lane, bundle.roots, writes=writes)
+            last = in_streams(last, bundle, tile)
         outer.places |= kept
         for stage, places in results.items():
             used = self._placement.kernel.results_of(stage)
@@ -124,6 +126,11 @@ class Arranger:
         """States stay in registers, unless that would mean striding through memory."""
         if not bundle.over:
             return tile.loop_order(bundle.axes, lane, bundle.roots)
+        load = bulk(bundle, tile.places, self._costs)
+        if load and (between := between_runs(load, bundle, self._costs)):
+            order = memory_order(load, self._costs)
+            if order[-1] is lane and tile.tile.extent(between[0]) != 1:
+                return order
         is_wide = lane in bundle.kept and self._costs.vectors((lane,), tile.tile, lane) > 1
         is_long = self._costs.volume(bundle.over, tile.tile) > 16
         if is_wide and is_long and not (method and method.is_network):

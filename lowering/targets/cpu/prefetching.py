@@ -5,14 +5,17 @@ from lowering.schedule import Indexing, Place
 from lowering.sizes import Size, ceil_div, normal
 from lowering.targets.cpu.costs import Costs
 
-AHEAD_BYTES = 6 << 10
+AHEAD_BYTES = 6 << 10  # in all the streams together
+STREAMS = 4  # as in `vector.h`
 LARGE_BYTES = 1 << 20
 SMALL_BYTES = 64 << 10
 
 
-def lookahead(place: Place, tile: Indexing, order: Axes, costs: Costs) -> Size | None:
+def lookahead(
+    place: Place, tile: Indexing, order: Axes, costs: Costs, streams: int = 1
+) -> Size | None:
     """In elements, for loops in this order within the tile. None if the tensor is small."""
-    index, itemsize = place.index, place.dtype.itemsize
+    index, itemsize, ahead = place.index, place.dtype.itemsize, AHEAD_BYTES // streams
     if index.lookups or costs.volume(index.axes) * itemsize < LARGE_BYTES:
         return None
     steps = [(index.stride(axis), tile.extent(axis)) for axis in order if tile.extent(axis) != 1]
@@ -26,13 +29,13 @@ def lookahead(place: Place, tile: Indexing, order: Axes, costs: Costs) -> Size |
         run_bytes = costs.estimate(run) * itemsize
         # Asking past the end of a run is wasted, unless the tiles go on to read that.
         is_followed = normal(stride) == run or (stride, count) in steps
-        if run_bytes >= (2 if is_followed else 8) * AHEAD_BYTES:
+        if run_bytes >= (2 if is_followed else 8) * ahead:
             break
         if normal(stride) == run:
             run = normal(run * count)
         elif stride != 0:
-            return stride * min(ceil_div(AHEAD_BYTES, run_bytes), 16)
-    return AHEAD_BYTES // itemsize
+            return stride * min(ceil_div(ahead, run_bytes), 16)
+    return ahead // itemsize
 
 
 def next_tile(place: Place, tile: Indexing, costs: Costs) -> Size | None:

@@ -35,6 +35,7 @@ from lowering.targets.cpu.product.thin_sums import SumsAcross, SumsAlong
 from lowering.targets.cpu.schedule import CpuSchedule
 from lowering.targets.cpu.searches import SEARCHES, headers_for
 from lowering.targets.cpu.staging import CpuSweep
+from lowering.targets.cpu.streams import Interleaved
 from lowering.targets.cpu.text import c_size
 
 
@@ -75,7 +76,10 @@ class Printer(ProductPrinter):
         if isinstance(level.constraint, Unrolled):
             return self.unrolled(loop)
         is_vector = level.constraint.axis is self.lane and not isinstance(level.constraint, Block)
-        if is_vector and level.valid != size:
+        if isinstance(level.constraint, Interleaved):
+            lines = f"FOR_LANES_IN_STREAMS({counter}, {span}, {{", "});"
+        elif is_vector and level.valid != size:
+            assert size == self._schedule.costs.lanes, "only a single vector may be ragged"
             lines = f"FOR_LANES({counter}, {span}, {{", "});"
         else:
             step = f"{counter}++" if size == 1 else f"{counter} += {c_size(size)}"

@@ -11,9 +11,11 @@ from lowering.sizes import ceil_div, product
 from lowering.targets.cpu.costs import Costs, Method
 from lowering.targets.cpu.machine import Machine
 from lowering.targets.cpu.product.thin import thin_sums
+from lowering.targets.cpu.streams import between_runs, bulk
 
 TASK_ELEMENTS = 4096  # so that a task's passes find its rows in the first-level cache
 PAGE = 1024  # elements of each row, when a task reduces down its columns
+STREAMED_ROW = 16 << 10  # bytes of each, if it reads several at once
 SQUARE = 64  # the side of a task that reads one way and writes the other
 CACHE_LINE = 16  # elements
 LARGE_TABLE = 1 << 18  # elements
@@ -99,17 +101,23 @@ def _wanted(
     wanted: dict[Axis | None, int] = {}
     for bundle in bundles:
         if thin := thin_sums(bundle, places, costs, whole):
-            wanted[thin.rows] = thin.rows_per_task(costs.lanes)
+            others = costs.volume(without(kernel.rows, [thin.rows]))
+            wanted[thin.rows] = thin.rows_per_task(costs, ceil_div(machine.threads, others))
             continue
         lane, method = costs.choose(bundle, places, whole)
         read = [places[value] for value in needed(bundle.roots, places) if value in places]
         turned = {unit_axis(place, whole) for place in read if costs.transposes(place, whole, lane)}
+        load = bulk(bundle, places, costs) if len(bundles) == 1 else None
         if turned or (method and method.is_network):
             wanted |= dict.fromkeys([lane, *turned], SQUARE if per_row == 1 else costs.lanes)
+        elif load and (between := between_runs(load, bundle, costs)) and lane in bundle.over:
+            axis, count = between
+            wanted[axis] = min(count, ceil_div(costs.volume([axis]), 2 * machine.threads))
         elif per_row > 1:
             cached = max(machine.cache_bytes // 16 // per_row // SQUARE, 1) * SQUARE
             is_read_once = len(bundles) == 1 and method is not Method.POOL
-            wanted.setdefault(lane, PAGE if is_read_once else min(cached, PAGE))
+            most = PAGE if is_read_once else min(cached, PAGE)
+            wanted.setdefault(lane, STREAMED_ROW // load.dtype.itemsize if load else most)
         else:
             wanted.setdefault(lane, costs.lanes)
     return wanted

@@ -11,7 +11,7 @@ import torch
 
 from lowering.ir import Axes, Axis, Gather, Kernel, Load, Scan, Value, walk, without
 from lowering.passes.broadcast import unbroadcast
-from lowering.schedule import Constraint, Indexing, Place, Sweep, Vector
+from lowering.schedule import Block, Constraint, Indexing, Place, Sweep, Vector
 from lowering.schedule.bundles import Bundle, ending_with
 from lowering.schedule.places import ScratchLayout, gathered, memory_places, needed, unit_axis
 from lowering.targets.cpu.costs import Costs, Method
@@ -27,6 +27,10 @@ MOST_CACHED = 1 << 18  # elements of a tile that a later sweep still finds in th
 class CpuSweep(Sweep):
     lane: Axis | None = None
     method: Method | None = None
+
+    def block_along(self, axis: Axis) -> Block | None:
+        blocks = (step for step in self.steps or () if isinstance(step, Block))
+        return next((step for step in blocks if step.axis is axis), None)
 
 
 class Staging:

@@ -19,6 +19,7 @@ from lowering.targets.cpu.product.arrangement import Interleaving, Widening
 from lowering.targets.cpu.product.kinds import stepped_axes
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.product.thin import ThinSweep, is_multiplication
+from lowering.targets.cpu.staging import CpuSweep
 from lowering.targets.cpu.text import Narrowing, c_size, element_name
 
 TURN = 4  # as in `panel.h`
@@ -135,7 +136,7 @@ class ProductPrinter(LookupPrinter):
 
     def unrolled(self, loop: Loop) -> None:
         counter, axis, span = loop.level.counter, loop.level.constraint.axis, loop.level.span
-        block = self.sweep.block_along(axis) if isinstance(self.sweep, ThinSweep) else None
+        block = self.sweep.block_along(axis) if isinstance(self.sweep, CpuSweep) else None
         most = block.size if block and not is_static(span) else span
         size = loop.level.constraint.size
         step = f"{counter}++" if size == 1 else f"{counter} += {size}"

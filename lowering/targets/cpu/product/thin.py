@@ -27,16 +27,16 @@ from lowering.ir import (
     without,
 )
 from lowering.passes.broadcast import unbroadcast
-from lowering.schedule import Block, Indexing, Place, Unrolled, Vector
+from lowering.schedule import Block, Dealt, Indexing, Place, Unrolled, Vector
 from lowering.schedule.bundles import Bundle, ending_with
 from lowering.schedule.places import needed
-from lowering.sizes import ceil_div, exact_quotient, is_static
+from lowering.sizes import ceil_div, is_static, round_up
 from lowering.targets.cpu.costs import Costs
 from lowering.targets.cpu.machine import CACHE_LINE
+from lowering.targets.cpu.prefetching import STREAMS
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.staging import CpuSweep, Staging, cached, filled
 
-STREAMS = 4
 DEEPEST = 1 << 17  # so that the vectors stay in the cache
 DEEPEST_ACROSS = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
 STRETCH = 512  # vectors that are summed from zero, likewise
@@ -44,16 +44,13 @@ MOST_SUMS = 4  # of different large factors, in one sweep
 MOST_FIELDS = 8  # that one packed element holds
 MOST_UNROLLED = 8  # multiplications of each row in a turn
 PAGE = 4 << 10  # bytes
+TASK_BYTES = 256 << 10  # of each large factor, so that the streams are long
 _TYPES = (torch.float32, torch.int32)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ThinSweep(CpuSweep):
     layout: "Thin"
-
-    def block_along(self, axis: Axis) -> Block | None:
-        blocks = (step for step in self.steps or () if isinstance(step, Block))
-        return next((step for step in blocks if step.axis is axis), None)
 
     @property
     def stretches(self) -> Block | None:
@@ -89,8 +86,21 @@ class Thin:
         )
         return max(loads, key=lambda load: len(load.axes), default=self.large[0]).dtype.itemsize
 
-    def rows_per_task(self, lanes: int) -> int:
-        return PAGE // self.itemsize if self.is_across else max(lanes, self.height)
+    def rows_per_task(self, costs: Costs, shares: int) -> int:
+        """The rows make a multiple of so many tasks."""
+        if self.is_across:
+            return PAGE // self.itemsize
+        rows = costs.volume([self.rows])
+        tasks = round_up(ceil_div(rows * self._row_bytes(costs), TASK_BYTES), shares)
+        return round_up(ceil_div(rows, tasks), max(costs.lanes, self.height))
+
+    def _row_bytes(self, costs: Costs) -> int:
+        return costs.volume(self.depth) * self.itemsize
+
+    def _is_dealt(self, tile: Staging) -> bool:
+        """Whether each row of a block starts a stream of its own. Neighbours make short ones."""
+        rows = tile.costs.volume([self.rows], tile.tile) // self.height
+        return not self.is_across and rows > 1 and rows * self._row_bytes(tile.costs) >= 2 * PAGE
 
     def sweep(self, stages: Sequence[Stage], tile: Staging) -> ThinSweep:
         kept, inner = stages[0].axes, tile.within(())
@@ -126,7 +136,7 @@ class Thin:
 
     def _steps_along(self, tile: Staging) -> list[Vector]:
         return [
-            Block(self.rows, self.height),
+            (Dealt if self._is_dealt(tile) else Block)(self.rows, self.height),
             *([Block(self.columns, self.width)] if self.columns else []),
             *self._stretches(tile),
             *(Vector(axis, 1) for axis in self.depth[:-1]),
@@ -143,13 +153,14 @@ class Thin:
 
     def _lines(self, tile: Staging) -> list[Vector]:
         """Narrow elements take several vectors in each turn, which share one prefetch."""
-        lanes, length = tile.costs.lanes, tile.tile[self.lane].valid
+        lanes, stretch = tile.costs.lanes, tile.tile.within(self._stretches(tile))
         most = min(
             CACHE_LINE // self.itemsize // lanes, MOST_UNROLLED // self.width // volume(self.fields)
         )
         for count in (each for each in (8, 4, 2) if each <= most):
-            if exact_quotient(length, count * lanes) is not None:
-                return [Vector(self.lane, count * lanes), Unrolled(self.lane, lanes)]
+            line = Vector(self.lane, count * lanes)
+            if not stretch.within([line])[self.lane].is_ragged:
+                return [line, Unrolled(self.lane, lanes)]
         return [Vector(self.lane, lanes)]
 
     def _is_ready(self, small: Value, tile: Staging) -> bool:
@@ -164,13 +175,19 @@ class Thin:
         return copy if any(isinstance(x, Stage) for x in walk([small])) else cached(copy)
 
     def _prefetched(self, place: Place, tile: Staging) -> Place:
-        """Each stream asks for its own part of a later block."""
+        """Each stream asks for its own share of the next page's worth."""
         index, run = place.index, (self.rows,) if self.is_across else self.depth
         stride = index.stride(self.depth[-1] if self.is_across else self.rows)
         if index.stride(self.lane) != 1 or stride == 0 or place.padded or index.lookups:
             return place
-        block = self.height * tile.costs.volume(run, tile.tile) * place.dtype.itemsize
-        return replace(place, ahead=ceil_div(PAGE, block) * self.height * stride)
+        length, share = (
+            tile.costs.volume(run, tile.tile),
+            PAGE // self.height // place.dtype.itemsize,
+        )
+        later = ceil_div(share, length) * stride
+        if not self._is_dealt(tile):
+            return replace(place, ahead=later * self.height)
+        return replace(place, ahead=share if length > 2 * share else later)
 
 
 def thin_sums(

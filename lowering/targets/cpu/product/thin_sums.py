@@ -89,5 +89,6 @@ class SumsAlong(ThinSums):
         (to,), layout = results, self.layout
         columns = valid_along(to, layout.columns) if layout.columns else 1
         sizes = (valid_along(to, layout.rows), columns, layout.height, layout.width)
-        arguments = [self.printer.pointer(to), c_size(to.address.stride(layout.columns)), self.name]
+        strides = map(to.address.stride, (layout.rows, layout.columns))
+        arguments = [self.printer.pointer(to), *map(c_size, strides), self.name]
         self.code(f"store_block_{self.element}({', '.join([*arguments, *map(c_size, sizes)])});")

@@ -54,8 +54,7 @@ INLINE i64 list_rows(const product p, i32 *listed, i64 rows, const int height) {
     return count;
 }
 
-// What to ask for while a strip is multiplied. Memory is fastest in several streams at once.
-#define STREAMS 4
+// What to ask for while a strip is multiplied.
 typedef struct {
     const char *next;
     i64 gap;  // from one stream to the next, in bytes

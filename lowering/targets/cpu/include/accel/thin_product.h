@@ -19,18 +19,18 @@
             }                                                                                     \
         }                                                                                         \
     }                                                                                             \
-    /* The first `rows` of each `height` results lie side by side, for `columns` of them. */      \
-    INLINE void store_block_##T(T *to, i64 stride, v##T *held, i64 rows, i64 columns,             \
+    /* The first `rows` of each `height` results lie `gap` apart, for `columns` of them. */       \
+    INLINE void store_block_##T(T *to, i64 gap, i64 stride, v##T *held, i64 rows, i64 columns,    \
                                 const int height, const int width) {                              \
         sum_each_##T(held, height * width);                                                       \
         v##T totals[(16 + LANES - 1) / LANES];                                                    \
         UNROLLED for (int i = 0; i * LANES < height * width; i++) totals[i] = held[i];            \
         UNROLLED for (int j = 0; j < width; j++) {                                                \
             const T *from = (const T *)totals + j * height;                                       \
-            if (j < columns && rows == height)                                                    \
+            if (j < columns && rows == height && gap == 1)                                        \
                 __builtin_memcpy(to + j * stride, from, height * sizeof(T));                      \
             else if (j < columns)                                                                 \
-                for (int i = 0; i < rows; i++) to[j * stride + i] = from[i];                      \
+                for (int i = 0; i < rows; i++) to[j * stride + i * gap] = from[i];                \
         }                                                                                         \
     }
 DEFINE_BLOCK(f32)

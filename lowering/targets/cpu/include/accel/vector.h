@@ -62,9 +62,10 @@ typedef VECTOR(u8, LANES) vu8;
 #define LANE_NUMBERS ((vi32){EACH_LANE(FROM, 0)})
 
 // Runs the body for each vector of a range, with `n` lanes in use: a constant, except at the end.
-#define FOR_LANES(i, length, ...)                                                                 \
+#define FOR_LANES(i, length, ...) FOR_LANES_FROM(i, 0, length, __VA_ARGS__)
+#define FOR_LANES_FROM(i, start, length, ...)                                                     \
     do {                                                                                          \
-        i64 i = 0;                                                                                \
+        i64 i = start;                                                                            \
         for (; i + LANES <= (length); i += LANES) {                                               \
             const int n __attribute__((unused)) = LANES;                                          \
             __VA_ARGS__                                                                           \
@@ -73,6 +74,20 @@ typedef VECTOR(u8, LANES) vu8;
             const int n __attribute__((unused)) = (length) - i;                                   \
             __VA_ARGS__                                                                           \
         }                                                                                         \
+    } while (0)
+
+// The same in another order. Memory is fastest in several streams at once.
+#define STREAMS 4
+#define FOR_LANES_IN_STREAMS(i, length, ...)                                                      \
+    do {                                                                                          \
+        const i64 gap = (length) / (STREAMS * LANES) * LANES;                                     \
+        for (i64 first = 0; first < gap; first += LANES)                                          \
+            UNROLLED for (int stream = 0; stream < STREAMS; stream++) {                           \
+                const i64 i = first + stream * gap;                                               \
+                const int n __attribute__((unused)) = LANES;                                      \
+                __VA_ARGS__                                                                       \
+            }                                                                                     \
+        FOR_LANES_FROM(i, STREAMS * gap, length, __VA_ARGS__);                                    \
     } while (0)
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
