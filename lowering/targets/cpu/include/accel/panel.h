@@ -76,6 +76,10 @@ INLINE streams streams_ahead(const product p, i64 column, i64 columns, int width
     return (streams){(const char *)p.panel + start * size, gap * size};
 }
 
+// Rows that are whole pages apart share a set of the first-level cache, which AMD's prefetches
+// fill too. The next rows are then asked for this many bytes on, so as not to evict those in use.
+INLINE i64 aside(i64 row_bytes) { return row_bytes % 4096 ? 0 : 256; }
+
 // One row's share of the lines. If they run across the rows, each row takes another column.
 INLINE void fetch_result(const product p, i64 row, const int width) {
     const int in_line = 64 / p.result_size;

@@ -64,13 +64,14 @@ INLINE void P(block)(const product p, i64 row, streams *ahead, const int rows, c
         early += (p.bytes_ahead + STREAMS - 1) / STREAMS;
         // Scalars that lie along the rows are asked for a whole depth ahead. Otherwise the next
         // block's rows take turns, so that each is asked for once in a line.
+        const STORED *further = scalars + aside(p.row_stride * sizeof(STORED)) / sizeof(STORED);
         if (p.fetches_scalars && p.row_stride == 1)
             UNROLLED for (int i = 0; i < TURN; i++)
                 __builtin_prefetch(scalars + (p.depth + i) * stride, 0, 2);
         else if (p.fetches_scalars)
             UNROLLED for (int i = 0; i < (rows + STREAMS - 1) / STREAMS; i++)
                 __builtin_prefetch(
-                    scalars + row_from(p, row, rows + STREAMS * i + stream) * p.row_stride, 0, 2);
+                    further + row_from(p, row, rows + STREAMS * i + stream) * p.row_stride, 0, 2);
         UNROLLED for (int i = 0; i < TURN; i++, scalars += stride, panel += p.panel_stride)
             P(step)(held, p, scalars, panel, starts, rows, vectors);
     }
