@@ -159,6 +159,12 @@ regime(
     lambda table, x: (table[:, x.long() * 1500] * x).sum(-1),
     lambda n: [(n(22), 24_000), (n(300), 32)],
 )
+regime(
+    "residual",
+    "load_f32(out0",
+    lambda x, y: (h := x + y, h - h.amax(1, keepdim=True)),
+    lambda n: 2 * [(n(9), n(1003))],
+)
 regime("bytes_out", "store_i8(", lambda x: ((x * 30).char(), x > 0), lambda n: [(n(5), n(77))])
 product("linear", "transpose_f32(panel", F.linear, [(75, 130), (301, 130), (301,)])
 product("copied_scalars", "scalars0", lambda a, b: a.T @ b, [(700, 130), (700, 203)])

@@ -12,9 +12,11 @@ from lowering.ir import (
     Carry,
     Cutoff,
     Dot,
+    Load,
     Piece,
     Previous,
     Reduce,
+    Scatter,
     Stage,
     TopK,
     Value,
@@ -111,11 +113,26 @@ class Arranger:
             sweeps, last = [], tile.sweep(order, lane, bundle.roots, writes=writes)
             last = in_streams(last, bundle, tile)
         outer.places |= kept
+        if tile is self._task and not self._plans:
+            tile.places |= self._left_in_results(bundle, tile) | kept
         for stage, places in results.items():
             used = self._placement.kernel.results_of(stage)
             outer.places |= {result: places[result_number(result)] for result in used}
         last = replace(last, members=bundle.members, results=results, method=method)
         return [*per_row, *sweeps, last]
+
+    def _left_in_results(self, bundle: Bundle, tile: Staging) -> dict[Value, Place]:
+        """A stored sum of tensors, as of a residual, is quicker to read back than they are."""
+        found: dict[Value, Place] = {}
+        for store in (x for x in bundle.stores if not isinstance(x, Scatter)):
+            value, rows = store.value, self._placement.kernel.rows
+            loads = [x for x in needed([value], tile.places) if isinstance(x, Load)]
+            is_own = set(rows) <= set(value.axes) == set(store.index.terms)
+            is_alike = all(x.index.strides == store.index.strides for x in loads)
+            is_exact = value.dtype == store.buffer.dtype
+            if is_own and is_alike and is_exact and len(loads) > 1:
+                found[value] = tile.places[store]
+        return found
 
     def _is_of_values(self, topk: TopK) -> bool:
         return self._placement.kernel.results_of(topk) == [topk]

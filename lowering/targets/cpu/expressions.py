@@ -54,7 +54,7 @@ class ExpressionPrinter(Visitor):
             var
             for each in statements(loops.body)
             for var in each.inputs
-            if not (isinstance(each, Write) and each.window.place.dtype in HALVES)
+            if not (isinstance(each, Write) and each.window.place.dtype == var.dtype)
         }
 
     def span(self, span: Span) -> None:
@@ -225,9 +225,7 @@ class ExpressionPrinter(Visitor):
         if result.dtype == torch.uint8 and source.is_floating_point:  # eager goes through int64
             text, source = _converted(text, source, torch.int64), torch.int64
         text = _converted(text, source, held)
-        is_rounded = result.dtype in SMALL_INTEGERS or (
-            result.dtype in HALVES and result in self._exact
-        )
+        is_rounded = result.dtype in (*SMALL_INTEGERS, *HALVES) and result in self._exact
         is_rounded = is_rounded and not is_held_by(operand.value, result.dtype)
         return f"round_to_{NAMES[result.dtype]}({text})" if is_rounded else text
 
