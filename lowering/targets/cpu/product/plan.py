@@ -40,6 +40,9 @@ class ProductPlan:
     fetches_panel: bool = False  # early, since it is larger than the cache
     fetches_scalars: bool = False
     fetches_result: bool = False
+    fetches_sums: bool = False
+    copies_strips: bool = False  # of a panel that is read where it lies
+    copies_scalars: bool = False  # although they could be read where they lie
 
     @property
     def term(self) -> Term:
@@ -51,7 +54,7 @@ class ProductPlan:
 
     def reads_scalars_in_place(self, dot: Dot) -> bool:
         is_near = self.is_narrow or lies_along(self.scalars, dot, dot.over[0])
-        return is_near and self.scalars.dtype == self.term.stored
+        return is_near and not self.copies_scalars and self.scalars.dtype == self.term.stored
 
     def is_packed_once(self, dot: Dot) -> bool:
         """By an earlier launch, which it is or can be if it is frozen."""

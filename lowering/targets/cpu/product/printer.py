@@ -79,10 +79,10 @@ class ProductPrinter(LookupPrinter):
             "depth": c_size(product(valid_along(panel, axis) for axis in stepped_axes(dot))),
         }
         if plan.row_filter and self.sweep:
-            flags = self.sweep.reads[plan.row_filter.condition].memory
-            assert not isinstance(flags, Buffer)
+            condition = self.sweep.reads[plan.row_filter.condition].memory
+            assert not isinstance(condition, Buffer)
             kept = str(plan.row_filter.kept).lower()
-            fields |= {"flags": flags.name, "is_filtered": "true", "kept": kept}
+            fields |= {"flags": condition.name, "is_filtered": "true", "kept": kept}
         if plan.stretch:
             fields["stretch"] = str(plan.stretch)
         if multiply.resumes:
@@ -91,8 +91,12 @@ class ProductPrinter(LookupPrinter):
             start = sums.address.spans[column].sequence.start
             fields |= {"is_run": "true", "skew": f"({c_size(start)}) % LANES"}
         fields |= self._result_fields(dot, sums, row, column)
-        if plan.fetches_scalars:
-            fields["fetches_scalars"] = "true"
+        flags = {
+            "fetches_scalars": plan.fetches_scalars,
+            "fetches_sums": plan.fetches_sums,
+            "copies_strips": plan.copies_strips and isinstance(panel.place.memory, Buffer),
+        }
+        fields |= {name: "true" for name, is_set in flags.items() if is_set}
         if plan.fetches_panel:  # the blocks of rows share the work of asking for the next strip
             rows = sums.address.spans[row].sequence.size
             blocks = ceil_div(rows, height) if is_static(rows) else TURN

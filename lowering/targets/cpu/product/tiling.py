@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from lowering.ir import Axis, Dot, Kernel, Load, volume, without
+from lowering.ir import Axis, Dot, Kernel, Load, Value, volume, without
 from lowering.schedule.places import memory_places
 from lowering.sizes import Sizes, ceil_div, is_static, round_up
 from lowering.targets.cpu.costs import Costs
@@ -17,9 +17,10 @@ from lowering.targets.cpu.product.thin import thin_product
 
 FEW_ROWS = 32  # with which copying the other factor would be most of the work
 NARROW = 16  # rows whose scalars are read where they lie, a step of the depth in each line
-SHALLOW = 16  # rows of a panel that passes through, each a stream for the processor to follow
+SHALLOW = 16  # rows of a panel that passes through, each a stream to follow; as in `panel.h`
 DEEPEST_SHALLOW = 1 << 14  # beyond which so many short sums, added in turn, would lose digits
 NEAREST = 16 << 10  # bytes of a strip that stay in the first-level cache
+WAYS, WAY_BYTES = 8, 4 << 10  # of that cache
 MOST_LISTED = 4096  # rows of a filtered tile, whose numbers are on the stack
 ROWS, COLUMNS = 96, 256  # of a tile, whose sums then stay near the first-level cache
 ROW_STEP = 48  # whole blocks of any height, and whole vectors if the sums are turned round
@@ -123,13 +124,16 @@ class Tiler:
 
     def _with_memory_settled(self, plan: ProductPlan) -> ProductPlan:
         if plan.form is not Form.PLAIN:
-            return replace(plan, fetches_panel=plan.form is Form.FEW_ROWS)
+            return self._passing_through(plan) if plan.form is Form.FEW_ROWS else plan
         columns = plan.tile_columns or self.costs.volume([plan.columns])
         has_strips = columns > self._strip(plan)
         is_spilt = has_strips and not self.dot.groups and self.depth * columns > self.cache // 2
         is_far = self.costs.volume(plan.scalars.axes) > self.cache // 2
         if rows := self._row_filter(plan):  # each row of a block then takes a register to point to
-            plan = replace(plan, row_filter=rows, block=(min(plan.block[0], 8), plan.block[1]))
+            plan = replace(plan, row_filter=rows)
+        is_crowded = plan.reads_scalars_in_place(self.dot) and self._crowds(plan.scalars, plan.rows)
+        if rows or is_crowded:
+            plan = replace(plan, block=(min(plan.block[0], WAYS), plan.block[1]))
         return replace(
             plan,
             stretch=self._stretch(plan),
@@ -138,6 +142,26 @@ class Tiler:
             fetches_panel=isinstance(plan.panel, Strips) or (is_spilt and not plan.term.entries),
             fetches_scalars=is_far and plan.reads_scalars_in_place(self.dot) and not plan.is_narrow,
         )
+
+    def _passing_through(self, plan: ProductPlan) -> ProductPlan:
+        """With few registers, several blocks of rows read each strip."""
+        rows, plan = self.costs.volume([plan.rows]), replace(plan, fetches_panel=True)
+        if self.machine.registers >= 32 or rows <= plan.block[0] or not plan.tile_depth:
+            return plan
+        is_shallow = len(self.dot.over) == 1 and plan.tile_depth <= SHALLOW
+        return replace(
+            plan,
+            fetches_sums=rows > FEW_ROWS // 2,
+            copies_strips=is_shallow and self._crowds(plan.panel, self.dot.over[0]),
+            copies_scalars=self._crowds(plan.scalars, plan.rows),
+        )
+
+    def _crowds(self, factor: Value, axis: Axis) -> bool:
+        """Whether all its steps along the axis fall in one set of the first-level cache."""
+        if not isinstance(factor, Load):
+            return False
+        stride = self.costs.estimate(factor.index.stride(axis)) * factor.dtype.itemsize
+        return stride > 0 and stride % WAY_BYTES == 0
 
     def _row_filter(self, plan: ProductPlan) -> RowFilter | None:
         rows = plan.tile_rows or plan.rows.size

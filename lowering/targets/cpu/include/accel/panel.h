@@ -12,6 +12,7 @@
 #endif
 
 #define TURN 4  // steps of the depth in each turn of the innermost loop
+#define SHALLOW 16  // the most steps of a strip that is copied
 
 typedef struct {
     void *sums;
@@ -32,6 +33,8 @@ typedef struct {
     i64 result_row, result_column, result_size;  // its strides and its elements, in bytes
     bool resumes;          // whether the sums hold the result of the depth before
     bool fetches_scalars;  // of the next rows, early
+    bool fetches_sums;     // of the next strip
+    bool copies_strips;    // whose rows would evict one another from the first-level cache
     int bytes_ahead;       // of the panel, to ask for in each turn
 } product;
 

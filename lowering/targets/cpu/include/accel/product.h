@@ -53,6 +53,9 @@ INLINE void P(block)(const product p, i64 row, streams *ahead, const int rows, c
     const i64 stride = STEP * p.depth_stride;
     if (p.result_size && !p.resumes)
         UNROLLED for (int i = 0; i < rows; i++) fetch_result(p, row + i, vectors * LANES);
+    if (p.fetches_sums)
+        UNROLLED for (int i = 0; i < rows; i++)
+            __builtin_prefetch(sums + i * p.sums_stride + vectors * LANES, 1);
     FACTORS held[16][4];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) held[i][j] = (FACTORS){0};
@@ -114,6 +117,14 @@ INLINE void P(stretches)(const product p, i64 rows, i64 column, i64 columns, con
         part.depth = least(stretch, p.depth - done), part.resumes |= done > 0;
         const streams ahead =
             streams_ahead(p, column, columns, width, done, part.depth, sizeof(FACTOR));
+        FACTORS near[SHALLOW * 4];
+        if (p.copies_strips) {
+            const FACTOR *from = part.panel;
+            for (i64 step = 0; step < part.depth; step++, from += p.panel_stride)
+                UNROLLED for (int j = 0; j < vectors; j++)
+                    near[step * vectors + j] = F(load)(from + j * LANES, LANES);
+            part.panel = near, part.panel_stride = vectors * LANES;
+        }
         P(strip)(part, ahead, rows, height, vectors, p.is_run || vectors * LANES == width);
     }
 }
