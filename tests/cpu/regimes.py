@@ -95,7 +95,7 @@ for kind, largest in {"largest": True, "smallest": False}.items():
         f"{kind}_values",
         "_leaders_insert(",
         lambda x, largest=largest: 1 / x.topk(3, 1, largest).values,
-        lambda n: [(n(700), n(6))],
+        lambda n: [(n(700), 3 + n(3))],
         make=awkward,
     )
 regime("packed", "_of_lanes(", top(7, largest=False), lambda n: [(n(300), n(61))], make=close)
@@ -179,7 +179,7 @@ product("product_f64", "multiply(", torch.bmm, [(3, 37, 50), (3, 50, 45)], torch
 product("product_i64", "multiply(", torch.mm, [(37, 50), (50, 45)], torch.int64)
 product("one_row", "thin_product.h", F.linear, [(1, 9001), (70, 9001)])
 product("dealt_rows", "_block / 4", F.linear, [(1, 300), (1001, 300)])
-product("dealt_rows_of_columns", "_block / 4", F.linear, [(3, 700), (1001, 700)])
+product("dealt_rows_of_columns", "_block / 4", F.linear, [(2, 700), (1001, 700)])
 regime(  # whole lines of bytes, but not whole stretches of the depth
     "one_row_of_bytes",
     "set_aside",

@@ -33,7 +33,7 @@ def test_regime(name, instructions, plan_for):
 
 def test_a_network_ranks_only_its_own_part_of_a_split_row(instructions, plan_for):
     """Every score is negative, so it would lose to whatever lay in scratch memory beyond a part."""
-    plan_for(threads=16)
+    plan_for(threads=16, cache_bytes=512 << 10)
     queries, corpus = whole((9, 16)).abs() + 1, whole((5000, 16)) - 5
     source = run(lambda q, c: (q @ c.T).topk(5), [queries, corpus])
     assert "_of_lanes(" in source[: source.index("#define ARGUMENTS")] and "_partial" in source
