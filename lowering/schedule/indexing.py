@@ -157,8 +157,7 @@ class Indexing:
             if isinstance(constraint, Runs) and constraint.dot.groups is axis:
                 start, size, valid = symbol(f"{axis.name}_{constraint.label}"), 1, 1
             elif constraint.axis is axis:
-                is_even = all(exact_quotient(x, constraint.size) is not None for x in measures)
-                levels.append(level := _level(constraint, size, valid, is_even))
+                levels.append(level := _level(constraint, size, valid, measures))
                 is_regular = not isinstance(constraint, Runs | Dealt)
                 measures = (*measures, constraint.size) if is_regular else (level.valid,)
                 start, stride = start + stride * level.first, stride * level.gap
@@ -173,7 +172,7 @@ class Indexing:
         return axis.limit.xreplace({part.symbol: self[part].start for part in parts})
 
 
-def _level(constraint: Constraint, size: Size, span: Size, is_even: bool) -> Level:
+def _level(constraint: Constraint, size: Size, span: Size, measures: Sequence[Size]) -> Level:
     """`size` is the most that the constraint has to cut, and `span` how much of that exists."""
     name, step = constraint.axis.name, constraint.size
     if isinstance(constraint, Runs):
@@ -183,10 +182,14 @@ def _level(constraint: Constraint, size: Size, span: Size, is_even: bool) -> Lev
     if isinstance(constraint, Whole) or (is_static(spare) and spare >= 0):
         return Level(constraint, 0, span, span)
     counter = symbol(f"{name}_{constraint.label}")
-    is_even = is_even or step == 1 or exact_quotient(span, step) is not None
+    is_even = step == 1 or _divides(step, [span]) or _divides(step, measures)
     if isinstance(constraint, Dealt):
         first, gap = floor_div(counter, step), ceil_div(span, step)
         valid = step if is_even else ceil_div(span - first, gap)
         return Level(constraint, counter, span, valid, first, gap)
     valid = step if is_even else least(step, span - counter)
     return Level(constraint, counter, span, valid, counter)
+
+
+def _divides(step: Size, sizes: Sequence[Size]) -> bool:
+    return all(exact_quotient(size, step) is not None for size in sizes)

@@ -24,8 +24,10 @@ class Interleaved(Vector):
 
 def bulk(bundle: Bundle, places: Mapping[Value, Place], costs: Costs) -> Load | None:
     """The one large tensor, if the bundle only reduces it, and may do so in any order."""
+    if not all(isinstance(x, Reduce) for x in bundle.members):
+        return None
     values = needed(bundle.roots, places)
-    if any(map(is_costly, values)) or not all(isinstance(x, Reduce) for x in bundle.members):
+    if any(map(is_costly, values)):
         return None
     loads = (x for x in values if isinstance(x, Load) and x in places)
     large = [x for x in loads if costs.volume(x.axes) * x.dtype.itemsize >= LARGE_BYTES]

@@ -180,10 +180,8 @@ class Thin:
         stride = index.stride(self.depth[-1] if self.is_across else self.rows)
         if index.stride(self.lane) != 1 or stride == 0 or place.padded or index.lookups:
             return place
-        length, share = (
-            tile.costs.volume(run, tile.tile),
-            PAGE // self.height // place.dtype.itemsize,
-        )
+        length = tile.costs.volume(run, tile.tile)
+        share = PAGE // self.height // place.dtype.itemsize
         later = ceil_div(share, length) * stride
         if not self._is_dealt(tile):
             return replace(place, ahead=later * self.height)

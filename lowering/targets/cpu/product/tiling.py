@@ -129,10 +129,9 @@ class Tiler:
         has_strips = columns > self._strip(plan)
         is_spilt = has_strips and not self.dot.groups and self.depth * columns > self.cache // 2
         is_far = self.costs.volume(plan.scalars.axes) > self.cache // 2
-        if rows := self._row_filter(plan):  # each row of a block then takes a register to point to
-            plan = replace(plan, row_filter=rows)
+        plan = replace(plan, row_filter=self._row_filter(plan))
         is_crowded = plan.reads_scalars_in_place(self.dot) and self._crowds(plan.scalars, plan.rows)
-        if rows or is_crowded:
+        if plan.row_filter or is_crowded:  # each row then takes a register, or a way of the cache
             plan = replace(plan, block=(min(plan.block[0], WAYS), plan.block[1]))
         return replace(
             plan,
