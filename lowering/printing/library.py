@@ -4,13 +4,15 @@ import ast
 from functools import cache
 from importlib import resources
 
+from lowering.printing.parsing import parse
+
 
 def definitions(package: str, code: str) -> str:
     """What the code names of a package's functions and constants, and all that those use.
 
     The package is read as text, so planning needs nothing that it imports.
     """
-    library, pending = _read(package), _names(ast.parse(code))
+    library, pending = _read(package), _names(parse(code))
     needed: set[str] = set()
     while found := pending & library.keys() - needed:
         needed |= found
@@ -27,7 +29,7 @@ def _read(package: str) -> dict[str, tuple[str, set[str]]]:
     files = (file for file in resources.files(package).iterdir() if file.name.endswith(".py"))
     for file in sorted(files, key=lambda file: file.name):
         lines = file.read_text(encoding="utf-8").splitlines(keepends=True)
-        for node in ast.parse("".join(lines)).body:
+        for node in parse("".join(lines)).body:
             match node:
                 case ast.FunctionDef(name=name, decorator_list=decorators):
                     first, gap = (decorators[0] if decorators else node).lineno, "\n\n"

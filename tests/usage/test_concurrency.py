@@ -1,5 +1,6 @@
 """Compiled functions in threads, and in DataLoader workers after a fork."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.harness import running_on, traced
+from tests.parses import parses_interrupted
 from tests.usage.processes import PATIENCE, exit_codes
 
 
@@ -40,6 +42,16 @@ def test_threads_share_a_function_from_its_first_call(target, rows, calls, two_t
     for arguments, found in zip(inputs, results):
         torch.testing.assert_close(found, [search(*arguments)] * calls, rtol=1e-4, atol=1e-4)
     assert len(trace.ran) >= len(inputs) * calls
+
+
+@pytest.mark.parametrize("target", ["triton", "nki"])
+def test_another_thread_may_parse_python_meanwhile(target):
+    arguments = torch.randn(32, 16), torch.randn(40, 16)
+    with parses_interrupted(), traced() as trace:
+        found = torch.compile(search, backend="accel", options={"target": target})(*arguments)
+    torch.testing.assert_close(found, search(*arguments), rtol=1e-4, atol=1e-4)
+    assert trace.ran
+    assert gc.isenabled()
 
 
 class Searches(torch.utils.data.Dataset):

@@ -15,6 +15,7 @@ from accel_backend.errors import BuildError, IndexOutOfRange
 from accel_backend.options import Options
 from accel_backend.runtime import Launcher, Packed, Runtime
 from accel_backend.runtime.triton.blueprint import Blueprint, blueprint_of
+from lowering.printing.parsing import parse, undisturbed
 from lowering.sizes import Sizes
 from lowering.targets.base import Program
 from lowering.targets.triton import Gpu, TritonTarget
@@ -74,7 +75,9 @@ class InterpreterRuntime(TritonRuntime):
         source = super().standalone(program)
         from accel_backend.runtime.triton.compat import interpreter
 
-        statements = ast.parse(inspect.getsource(interpreter)).body
+        statements = parse(inspect.getsource(interpreter)).body
+        with undisturbed():
+            definition = inspect.getsource(interpreter.Interpreter)
         imports = (ast.unparse(n) for n in statements if isinstance(n, ast.Import | ast.ImportFrom))
         return "\n\n".join(
             [
@@ -82,7 +85,7 @@ class InterpreterRuntime(TritonRuntime):
                 "# The rest runs the kernel on CPU tensors. Remove it to launch on a GPU.\n"
                 + "\n".join(line for line in imports if f"{line}\n" not in source)
                 + "\n",
-                inspect.getsource(interpreter.Interpreter),
+                definition,
                 f"{program.name} = Interpreter({program.name})\n",
             ]
         )
@@ -91,7 +94,7 @@ class InterpreterRuntime(TritonRuntime):
         from accel_backend.runtime.triton.compat.interpreter import Interpreter
 
         module = blueprint.module()
-        setattr(module, blueprint.name, Interpreter(getattr(module, blueprint.name)))
+        setattr(module, blueprint.name, Interpreter(getattr(module, blueprint.name), undisturbed))
 
         def launch(*args: Any) -> Sequence[torch.Tensor]:
             try:

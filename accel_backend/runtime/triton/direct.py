@@ -7,12 +7,13 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from accel_backend.runtime.triton.blueprint import ALIGNMENT, Blueprint
+from lowering.printing.parsing import parse
 
 
 def direct_launch(blueprint: Blueprint) -> str:
     """The source of a `launch` that gets the names which `launcher.py` gives it."""
     source = blueprint.source
-    (function,) = ast.parse(source[source.rindex("\ndef launch(") :]).body
+    (function,) = parse(source[source.rindex("\ndef launch(") :]).body
     assert isinstance(function, ast.FunctionDef)
     parameters = ast.unparse(function.args)
     lines = [

@@ -10,6 +10,7 @@ import triton.testing
 from accel_backend import UnsupportedError
 from accel_backend.runtime.triton import autotune, launcher
 from tests.harness import check, traced
+from tests.parses import parses_interrupted
 from tests.standin_gpu import device
 
 DEVICE_ASSERTION = 710
@@ -44,6 +45,13 @@ def test_a_profiler_of_tritons_sees_the_launch():
     with mock.patch.object(triton.knobs.runtime.launch_enter_hook, "calls", [seen.append]):
         assert torch.equal(torch.compile(pool, backend="accel")(x), pool(x))
     assert [each.get()["name"] for each in seen] == ["fused_amax"]
+
+
+def test_another_thread_may_parse_python_during_a_build():
+    x = torch.randn(8, 64, device="cuda")
+    with parses_interrupted():
+        assert torch.equal(torch.compile(pool, backend="accel")(x), pool(x))
+    assert [each.device for each in device.launches()] == [0]
 
 
 def loads_vectors():

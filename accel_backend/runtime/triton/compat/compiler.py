@@ -13,6 +13,7 @@ from triton.runtime.jit import MockTensor, mangle_type
 from accel_backend.runtime.triton.blueprint import Parameter
 from accel_backend.runtime.triton.compat import reductions
 from accel_backend.runtime.triton.compat.interpreter import Interpreter
+from lowering.printing.parsing import undisturbed
 
 
 class _ReducedByBits(ASTSource):
@@ -38,7 +39,7 @@ def compile_for(
     def compiled(source: Any) -> Any:
         return triton.compile(source(kernel, signature, {}, promises), _target(arch), dict(options))
 
-    with Interpreter.lock:
+    with Interpreter.lock, undisturbed():
         binary = compiled(ASTSource)
         if reductions.ARE_FAULTY and reductions.are_interleaved(binary.asm["ttgir"]):
             return compiled(_ReducedByBits)

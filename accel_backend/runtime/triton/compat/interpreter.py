@@ -29,8 +29,9 @@ class Interpreter:
     # Each is called with "load", "store" or "update", the program, the argument and its offsets.
     observers: ClassVar[list[Callable[[str, int, int, np.ndarray], None]]] = []
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, while_parsing: Any = contextlib.nullcontext) -> None:
         self.kernel = kernel
+        self.while_parsing = while_parsing
         self.spans: list[tuple[int, int, int]] = []
         self.program = 0
 
@@ -67,7 +68,7 @@ class Interpreter:
             for function in (self.kernel.fn, tl.standard.max.fn):  # they see tl and tl.core
                 stack.callback(interpreter._patch_lang(function).restore)
             for owner, name, replacement in (
-                (triton.JITFunction, "__call__", Interpreter._call),
+                (triton.JITFunction, "__call__", lambda *args, **kw: self._call(*args, **kw)),
                 (tl, "sort", self._sort),
                 (tl, "bitonic_merge", self._merge),
                 (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
@@ -89,12 +90,11 @@ class Interpreter:
             namespace["libdevice"] = self
             yield
 
-    @staticmethod
-    def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        rewritten = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
-        return (rewritten or interpreter.InterpretedFunction(function.fn).rewrite())(
-            *args, **kwargs
-        )
+    def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (rewritten := interpreter.InterpretedFunction.rewritten_fn.get(function.fn)):
+            with self.while_parsing():
+                rewritten = interpreter.InterpretedFunction(function.fn).rewrite()
+        return rewritten(*args, **kwargs)
 
     @staticmethod
     def _reduce(reduction: Any, blocks: Sequence[Any]) -> list[Any]:
