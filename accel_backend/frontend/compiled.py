@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from accel_backend.storage import codec
 from accel_backend.torch_compat import has_no_memory, is_profiling
 from accel_backend.torch_compat.caches import CacheableGraph, NotCacheable
 from accel_backend.torch_compat.direct_calls import Writes, offer
+from lowering.cached import cached_property
 
 MOST_REMEMBERED_SIZES = 4096
 

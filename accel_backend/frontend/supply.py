@@ -5,7 +5,6 @@ import logging
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 
 from accel_backend.errors import BuildError, UnsupportedError
 from accel_backend.frontend import complaints
@@ -22,6 +21,7 @@ from accel_backend.storage.packages import Package
 from accel_backend.storage.plan_cache import Entry, PlanCache
 from accel_backend.tools.report import Report
 from accel_backend.torch_compat.caches import caches_are_on
+from lowering.cached import cached_property
 
 log = logging.getLogger(__name__)
 

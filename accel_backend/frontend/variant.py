@@ -1,7 +1,6 @@
 """A plan with its kernels loaded, ready to call."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 from accel_backend.options import Options
@@ -13,6 +12,7 @@ from accel_backend.runtime.folding import Folding
 from accel_backend.runtime.host import Function, Host, Listener
 from accel_backend.runtime.routine import Routine
 from accel_backend.torch_compat import profiled_as
+from lowering.cached import cached_property
 
 
 class Variant:

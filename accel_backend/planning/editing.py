@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from accel_backend.torch_compat import aten, expression, must_run_in_order, traced_range
+from lowering.cached import cached_property
 
 
 def shape_of(node: Node) -> tuple[Any, ...]:

@@ -4,13 +4,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 
 from accel_backend.torch_compat import is_view_operator, operator_name
+from lowering.cached import cached_property
 from lowering.patterns.bit_tables import counts_bits
 
 TracedSize: TypeAlias = Any  # an int, or one of torch's sympy expressions

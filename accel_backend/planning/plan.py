@@ -7,13 +7,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from types import CodeType
 from typing import Any, TypeAlias
 
 import torch
 
 from accel_backend.planning.graph import Graph, Operation
+from lowering.cached import cached_property
 
 # Reasons for running in eager that are no fault.
 LIBRARY = "torch's library is faster"

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from lowering.cached import cached_property
 from lowering.ir import Kernel, Tensor
 from lowering.ir.signatures import Signatures
 from lowering.ir.verifier import verify

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from accel_backend.planning.plan import Assign, Call, Check, Launch, Plan, Step, Variable, evaluate
 from accel_backend.planning.references import References
+from lowering.cached import cached_property
 
 
 @dataclass(frozen=True, eq=False)

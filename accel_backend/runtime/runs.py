@@ -4,7 +4,6 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from accel_backend.planning.plan import Call, Check, Launch, Step, Variable
 from accel_backend.runtime import Launcher
 from accel_backend.runtime.routine import Routine, made_by, planned_bytes
 from accel_backend.torch_compat import aten
+from lowering.cached import cached_property
 
 # A run allocates its results at its start and frees its inputs at its end, so it is cut short
 # once it has made this much that it cannot reuse. By then Python's share of the time is nothing.

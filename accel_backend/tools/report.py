@@ -4,12 +4,12 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from accel_backend.planning.graph import Operation
 from accel_backend.planning.plan import LIBRARY, Launch, Plan
+from lowering.cached import cached_property
 
 
 class KernelReport:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import sympy
 
+from lowering.cached import cached_property
 from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, ordered
 from lowering.ir.tensors import Origin

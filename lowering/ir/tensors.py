@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
+from lowering.cached import cached_property
 from lowering.ir.dtypes import Number
 from lowering.ir.index import Axes, Index
 from lowering.ir.values import Buffer, Cast, Const, Result, Scan, Stage, Value, walk

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 
+from lowering.cached import cached_property
 from lowering.ir.dtypes import Number, arithmetic_type
 from lowering.ir.index import Axes, Axis, Index, ordered, without
 from lowering.ir.ops import OPS, Reducer

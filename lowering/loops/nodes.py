@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 
 import torch
 
+from lowering.cached import cached_property
 from lowering.ir import Axes, Axis, Kernel, Scan, Scatter, Stage, Value
 from lowering.schedule import IndexSequence, Level, Place, Sweep
 from lowering.schedule.indexing import Access, ProductMapping, Sequences

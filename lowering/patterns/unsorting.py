@@ -6,11 +6,11 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
+from lowering.cached import cached_property
 from lowering.ir import (
     MAX,
     Axis,

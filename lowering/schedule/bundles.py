@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 
+from lowering.cached import cached_property
 from lowering.ir import (
     Axes,
     Axis,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
+from lowering.cached import cached_property
 from lowering.ir import (
     Axes,
     Axis,

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import starmap
 
 import torch
 
+from lowering.cached import cached_property
 from lowering.ir import (
     Axes,
     Axis,

@@ -7,10 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 
+from lowering.cached import cached_property
 from lowering.ir import MAX, SUM, Axes, Broadcast, Const, Dot, Kernel, Reduce, Store, Value
 from lowering.ir.rewrite import Rewriter
 from lowering.passes.broadcast import unbroadcast

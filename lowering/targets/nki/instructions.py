@@ -5,10 +5,10 @@ it. Any of them can be an operand without a cast.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
+from lowering.cached import cached_property
 from lowering.ir import Dot, Iota, Map, Piece, Positions, Previous, Reduce, Scan, Scatter, Value
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")

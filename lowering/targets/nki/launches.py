@@ -5,8 +5,8 @@ That spares a split, or the work around a routine, the cost of further launches.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
+from lowering.cached import cached_property
 from lowering.ir import Buffer
 from lowering.schedule import Schedule
 from lowering.sizes import Sizes

@@ -7,9 +7,9 @@ along the free dimension, and a loop visits the pieces. So a reduction never cro
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise, product
 
+from lowering.cached import cached_property
 from lowering.ir import (
     Axes,
     Axis,

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from lowering.cached import cached_property
 from lowering.ir import Axes, Buffer, Dot, Index, Kernel, Stage, Value
 from lowering.passes.broadcast import insert_broadcasts
 from lowering.schedule import (
