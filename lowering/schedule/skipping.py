@@ -28,7 +28,9 @@ def visited(cut: Constraint, outer: Indexing, within: Iterable[Index]) -> tuple[
 
 
 def _highest(index: Index, fixed: Axis, piece: Indexing) -> Size | None:
-    """Anywhere in the piece where the one axis is at its start."""
+    """Anywhere in the piece where the one axis is at its start. None if that is not known."""
+    if index.lookups:
+        return None
     total = piece.access(index).offset
     for axis, stride in index.strides.items():
         if axis is not fixed and piece.extent(axis) != 1:

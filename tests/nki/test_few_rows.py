@@ -16,6 +16,11 @@ def beams(x):
     return (x + 1).flatten(1).topk(4)
 
 
+def latest_tokens(scores, values):
+    behind = 384 - torch.arange(385)
+    return scores.masked_fill(behind > 96, -torch.inf).softmax(-1) @ values
+
+
 PROGRAMS = {
     "even parts": (lambda x: x.topk(5), lambda: [awkward(40, 120)]),
     "uneven parts": (scaled_topk, lambda: [awkward(40, 127), whole(40), whole(127) > 2]),
@@ -24,6 +29,7 @@ PROGRAMS = {
     "a store along the row": (lambda x: x.softmax(-1), lambda: [awkward(40, 301)]),
     "no stage": (lambda x, y: x * y + 1, lambda: [awkward(32, 1600), whole(32, 1)]),
     "overlapping parts": (lambda x, y: x * y + 1, lambda: [awkward(32, 1601), whole(32, 1)]),
+    "a window": (latest_tokens, lambda: [whole(6, 1, 385), whole(6, 385, 18)]),
     "a scan": (lambda x: x.abs().cumsum(-1), lambda: [whole(40, 120)]),
 }
 

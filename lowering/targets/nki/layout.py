@@ -84,7 +84,7 @@ class TileLayout:
         carry, rows = phase.lone_carry, self.partition
         if not (carry and carry.within and rows):
             return 1
-        bounds = [index for index in carry.within if set(index.axes) <= {rows, axis}]
+        bounds = [index for index in carry.within if set(index.terms) <= {rows, axis}]
 
         def highest(index: Index, starts: Mapping[Axis, int]) -> int:
             ends = (
