@@ -23,7 +23,7 @@ from accel_backend.torch_compat.caches import (
 )
 from accel_backend.torch_compat.direct_calls import directly, offer, offers, writes_of
 from accel_backend.torch_compat.flex import write_out_flex_attention
-from accel_backend.torch_compat.overlaps import unless_overlapping
+from accel_backend.torch_compat.overlaps import Watched, unless_overlapping
 from accel_backend.torch_compat.tracing import through_aot_autograd
 from accel_backend.torch_compat.weights import weights_of
 
@@ -55,17 +55,17 @@ def compile_graph(
         function = through_aot_autograd(
             module, example_inputs, forward, backward, all_decompositions(parsed), frozen
         )
-    if to_save:
-        return SavedFunction.of(function, graphs)
-    if not offered:
-        return function
+    # With fewer inputs, some share memory, and AOTAutograd has merged them.
+    if not offered or offered[0][1].inputs != len(example_inputs):
+        return SavedFunction.of(function, graphs, Watched()) if to_save else function
     graph, writes = offered[0]
-    if writes.inputs != len(example_inputs):  # some share memory, and AOTAutograd has merged them
-        return function
+    watched = Watched.of(example_inputs, writes.places)
+    if to_save:
+        return SavedFunction.of(function, graphs, watched)
 
     def in_eager(*args: Any) -> Any:
         complaints.overlapping_inputs(parsed)
         return module(*args)
 
     function = directly(function, example_inputs, graph, writes)
-    return unless_overlapping(function, in_eager, example_inputs, writes.places)
+    return unless_overlapping(function, in_eager, watched)

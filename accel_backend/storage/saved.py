@@ -9,7 +9,7 @@ import platform
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -29,6 +29,7 @@ from accel_backend.torch_compat.caches import (
     take_global_guard,
     wrapper_digest,
 )
+from accel_backend.torch_compat.overlaps import Watched, unless_overlapping
 
 FORMAT = 1
 _TITLE = b"accel saved function, format "
@@ -40,9 +41,13 @@ class SavedFunction(SerializableCallable):
     """What `aot_compile` gets from the backend."""
 
     def __init__(
-        self, function: Callable[..., Any], settings: str | None, to_bytes: Callable[[], bytes]
+        self,
+        function: Callable[..., Any],
+        settings: str | None,
+        watched: Watched,
+        to_bytes: Callable[[], bytes],
     ) -> None:
-        self._function = function
+        self._function = unless_overlapping(function, _refuse_overlap, watched)
         self._settings = settings  # torch's global ones, as they were when it was traced
         self._to_bytes = to_bytes
 
@@ -52,9 +57,11 @@ class SavedFunction(SerializableCallable):
         return self._function(*args)
 
     @classmethod
-    def of(cls, function: Callable[..., Any], graphs: Graphs) -> "SavedFunction":
+    def of(cls, function: Callable[..., Any], graphs: Graphs, watched: Watched) -> "SavedFunction":
         settings = take_global_guard()
-        return cls(function, settings, lambda: _written(function, settings, graphs))
+        return cls(
+            function, settings, watched, lambda: _written(function, settings, watched, graphs)
+        )
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: "SavedFunction") -> bytes:
@@ -71,7 +78,17 @@ class SavedFunction(SerializableCallable):
             raise RuntimeError(f"accel cannot load this function: {error}") from error
 
 
-def _written(function: Callable[..., Any], settings: str | None, graphs: Graphs) -> bytes:
+def _refuse_overlap(*_: Any) -> NoReturn:
+    """The file does not hold the original function, to run in its place."""
+    raise RuntimeError(
+        "an input that this saved function writes overlaps another, unlike when it was traced: "
+        "pass a copy of the one that it only reads"
+    )
+
+
+def _written(
+    function: Callable[..., Any], settings: str | None, watched: Watched, graphs: Graphs
+) -> bytes:
     order, records = list(graphs), []
     for compiled, traced in graphs.items():
         supply = compiled.supply
@@ -91,6 +108,7 @@ def _written(function: Callable[..., Any], settings: str | None, graphs: Graphs)
         "python": platform.python_version(),
         "wrapper": wrapper_digest(),
         "settings": settings,
+        "watched": tuple(watched),
         "devices": tuple(devices),
         "graphs": tuple(records),
         "autograd": autograd.getvalue(),
@@ -104,7 +122,7 @@ def _plans(compiled: CompiledGraph, traced: Sequence[TracedRange]) -> tuple[byte
     return tuple(each.package().to_bytes() for each in compiled.supply.built)
 
 
-def _read(data: bytes) -> tuple[Callable[..., Any], str | None]:
+def _read(data: bytes) -> tuple[Callable[..., Any], str | None, Watched]:
     title, _, body = data.partition(b"\n")
     if not title.startswith(_TITLE) or not (version := title.removeprefix(_TITLE)).isdigit():
         raise Unreadable("it is damaged: it does not start as accel's files do")
@@ -125,9 +143,8 @@ def _read(data: bytes) -> tuple[Callable[..., Any], str | None]:
         def persistent_load(self, place: int) -> CompiledGraph:
             return graphs[place]
 
-    return from_autograd_state(Unpickler(io.BytesIO(content["autograd"])).load()), content[
-        "settings"
-    ]
+    function = from_autograd_state(Unpickler(io.BytesIO(content["autograd"])).load())
+    return function, content["settings"], Watched(*content.get("watched", ()))
 
 
 def _check_device(device: str) -> None:

@@ -5,9 +5,9 @@ A kernel that writes in place would then read what it has already overwritten.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
@@ -15,14 +15,21 @@ from torch._C._dynamo.guards import compute_overlapping_tensors
 MOST_REMEMBERED = 1024
 
 
+class Watched(NamedTuple):
+    """Places among a function's arguments."""
+
+    tensors: tuple[int, ...] = ()
+    written: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, examples: Sequence[Any], written: tuple[int, ...]) -> "Watched":
+        return cls(tuple(place for place, x in enumerate(examples) if _has_memory(x)), written)
+
+
 def unless_overlapping(
-    function: Callable[..., Any],
-    otherwise: Callable[..., Any],
-    examples: Sequence[Any],
-    written: Collection[int],
+    function: Callable[..., Any], otherwise: Callable[..., Any], watched: Watched
 ) -> Callable[..., Any]:
-    """`written` has places among the arguments, which are like the examples."""
-    places = [place for place, x in enumerate(examples) if _has_memory(x)]
+    places, written = watched
     if len(places) < 2:
         return function
     tensors_of, storage_of = itemgetter(*places), torch.Tensor.untyped_storage

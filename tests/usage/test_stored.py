@@ -302,3 +302,16 @@ def test_equal_layers_are_planned_once():
     launches = compiled.plan.launches
     assert len(launches) >= 6 and len({launch.program for launch in launches}) <= len(launches) // 3
     torch.testing.assert_close(compiled(*tensors), layers(*tensors))
+
+
+def test_a_saved_function_refuses_to_write_what_it_also_reads():
+    def shift(cache, new):
+        cache[1:101] = new * 2
+
+    function = from_file(to_file(shift, torch.zeros(200, 100), torch.ones(100, 100)))
+    memory = torch.ones(300, 100)
+    with pytest.raises(RuntimeError, match="overlaps another"):
+        function(memory[:200], memory[:100])
+    assert memory.sum() == 300 * 100
+    assert kernels_of(lambda: function(memory[:200], memory[200:]))
+    assert memory.sum() == 400 * 100
