@@ -39,6 +39,14 @@ def test_a_network_ranks_only_its_own_part_of_a_split_row(instructions, plan_for
     assert "_of_lanes(" in source[: source.index("#define ARGUMENTS")] and "_partial" in source
 
 
+def test_a_mask_picks_a_row_and_also_selects(instructions):
+    def fn(a, b, first, second, table):
+        mask = (a > 0) & (b > 0)
+        return torch.where(mask[:, None], table[torch.where(mask, first, second)], -1.5)
+
+    assert "in_range(" in run(fn, [*whole((2, 50)), *torch.randint(9, (2, 50)), whole((9, 64))])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", REGIMES)

@@ -18,7 +18,12 @@ AHEAD = 12  # lookups
 LARGE_TABLE = 1 << 20  # bytes
 SMALL_TABLE = 16  # elements, as in `memory.h`
 _INTEGERS = (torch.int32, torch.int64)
-_FORMS = {"where": "{} ? {} : {}", "maximum": "most({}, {})", "minimum": "least({}, {})"}
+_FORMS = {
+    "where": "{} ? {} : {}",
+    "maximum": "most({}, {})",
+    "minimum": "least({}, {})",
+    "shr": "(i64){} >> {}",
+}
 
 
 class LookupPrinter(ExpressionPrinter):
@@ -32,7 +37,9 @@ class LookupPrinter(ExpressionPrinter):
     def number(self, var: Var) -> str:
         if isinstance(constant := unbroadcast(var.value), Const):
             return literal(constant.number, torch.int64)
-        return self._numbers.get(var) or super().number(var)
+        if var in self._numbers:
+            return self._numbers[var]
+        return "-" * (var.dtype == torch.bool) + super().number(var)  # a lane's truth is -1
 
     def spread(self, spread: Spread) -> None:
         super().spread(spread)
@@ -115,7 +122,7 @@ def _form(value: Value) -> str | None:
             return f"in_range({{}}, {c_size(size)}, &strayed)"
         case Cast(source, dtype) if torch.bool not in (source.dtype, dtype):
             return "{}"
-        case Map(op, (_, _)) if OPS[op].compares or op in ("add", "sub", "mul", "and", "shr"):
+        case Map(op, (_, _)) if OPS[op].compares or op in ("add", "sub", "mul", "and"):
             return f"{{}} {OPERATORS[op]} {{}}"
         case Map(op):
             return _FORMS.get(op)
