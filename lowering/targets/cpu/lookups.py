@@ -1,7 +1,8 @@
 """Prints the lookups that all lanes share as plain C numbers, and asks early for their rows.
 
 In vectors, the chain from an index to its address would outlast a miss of the cache, and so keep
-the processor from starting on the next.
+the processor from starting on the next. Any shared int64 is a number too: its vector takes two
+registers, which compilers fill by way of memory.
 """
 
 import torch
@@ -96,8 +97,8 @@ class LookupPrinter(ExpressionPrinter):
         return length if is_static(length) and length <= SMALL_TABLE else 0
 
     def _is_shared(self, var: Var) -> bool:
-        is_number = var.dtype in (*_INTEGERS, torch.bool)
-        return is_number and var.value in self._in_lookups and self.lane not in var.axes
+        is_index = var.dtype in (*_INTEGERS, torch.bool) and var.value in self._in_lookups
+        return (is_index or var.dtype == torch.int64) and self.lane not in var.axes
 
     def _declare(self, var: Var, text: str) -> None:
         name = self._numbers[var] = self.code.name("at")

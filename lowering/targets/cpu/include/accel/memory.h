@@ -74,24 +74,44 @@ INLINE vu16 narrow_f16(vf32 v) {
 }
 INLINE vf32 round_to_f16(vf32 v) { return widen_f16(narrow_f16(v)); }
 
-// Moves the first `n` elements of a vector, and touches no memory past them.
-INLINE void read_lanes(void *vector, const void *from, int n, int size) {
-#if AVX512
-    if (size * LANES <= 64) {
-        VECTOR(char, 64) raw = __builtin_ia32_loaddquqi512_mask(
-            from, (VECTOR(char, 64)){0}, __builtin_ia32_bzhi_di(-1, n * size));
-        __builtin_memcpy(vector, &raw, size * LANES);
-        return;
+// The first `count` bytes, of at most 8. Two reads overlap where one would go too far.
+#define READ(T, from) ({ T part; __builtin_memcpy(&part, from, sizeof part); (uint64_t)part; })
+#define READ_ENDS(T, from, count) \
+    (READ(T, from) | READ(T, from + count - sizeof(T)) << 8 * (count - sizeof(T)))
+INLINE uint64_t read_word(const char *from, int count) {
+    if (count >= 8) return READ(uint64_t, from);
+    if (count >= 4) return READ_ENDS(uint32_t, from, count);
+    if (count >= 2) return READ_ENDS(uint16_t, from, count);
+    return count > 0 ? READ(u8, from) : 0;
+}
+
+// Moves the first `n` elements of a vector, and touches no memory past them. The vector is put
+// together in registers: a load has to wait until several smaller stores have reached the cache.
+INLINE void read_lanes(void *vector, const char *from, int n, int size) {
+    const int count = n * size, whole = LANES * size;
+#if defined(__AVX512BW__)
+    UNROLLED for (int at = 0; at < whole; at += 64) {
+        const VECTOR(char, 64) raw = __builtin_ia32_loaddquqi512_mask(
+            from + at, (VECTOR(char, 64)){0}, __builtin_ia32_bzhi_di(-1, most(count - at, 0)));
+        __builtin_memcpy((char *)vector + at, &raw, least(whole, 64));
     }
-#elif AVX
-    if (size == 4) {
-        vi32 raw = __builtin_ia32_maskloadd256(from, first_lanes(n));
-        __builtin_memcpy(vector, &raw, sizeof raw);
+    return;
+#elif defined(__AVX2__)
+    if (size >= 4) {
+        UNROLLED for (int at = 0; at < whole; at += 32) {
+            const VECTOR(i32, 8) ends = {4, 8, 12, 16, 20, 24, 28, 32};
+            const VECTOR(i32, 8) raw =
+                __builtin_ia32_maskloadd256((const void *)(from + at), ends <= count - at);
+            __builtin_memcpy((char *)vector + at, &raw, least(whole, 32));
+        }
         return;
     }
 #endif
-    __builtin_memset(vector, 0, size * LANES);
-    __builtin_memcpy(vector, from, n * size);
+    UNROLLED for (int at = 0; at < whole; at += 16) {
+        const VECTOR(uint64_t, 2) raw = {
+            read_word(from + at, count - at), read_word(from + at + 8, count - at - 8)};
+        __builtin_memcpy((char *)vector + at, &raw, least(whole, 16));
+    }
 }
 
 INLINE void write_lanes(void *to, const void *vector, int n, int size) {
@@ -112,7 +132,7 @@ INLINE void write_lanes(void *to, const void *vector, int n, int size) {
     INLINE V load_##name(const T *from, int n) {                                                  \
         if (n == LANES) return widen(*(const unaligned_##name *)from);                            \
         PACKED v;                                                                                 \
-        read_lanes(&v, from, n, sizeof(T));                                                       \
+        read_lanes(&v, (const char *)from, n, sizeof(T));                                         \
         return widen(v);                                                                          \
     }                                                                                             \
     INLINE V repeat_##name(const T *from) { return widen((PACKED){EACH_LANE(SAME, *from)}); }     \
