@@ -165,6 +165,31 @@ regime(
     lambda x, y: (h := x + y, h - h.amax(1, keepdim=True)),
     lambda n: 2 * [(n(9), n(1003))],
 )
+regime("sums_in_turns", "two_sum_f32", lambda x: x.sum(1), lambda n: [(n(5), n(1003))])
+regime("few_streams", "+ 170)", lambda x: x.amax(0), lambda n: [(9, n(40_001))], make=awkward)
+regime(
+    "moved_bfloat16",
+    "store_rounded_bf16(",
+    lambda x, y: (torch.cat([x * 0.3, y]), x * 0.7),
+    lambda n: 2 * [(n(5), n(77))],
+    torch.bfloat16,
+    make=awkward,
+)
+regime(
+    "counts_in_rows",
+    "first_lanes(1)",
+    lambda at: at.new_zeros(len(at), 50).scatter_add(1, at, at),
+    lambda n: [(n(30), n(301))],
+    torch.int64,
+    make=lambda shape: torch.randint(50, shape),
+)
+regime(
+    "turned_int64",
+    "transpose_i64(",
+    lambda x, y: torch.where(y.float() > 0, x.T << 40, y),
+    lambda n: [(a := n(150), b := n(99)), (b, a)],
+    torch.int64,
+)
 regime("bytes_out", "store_i8(", lambda x: ((x * 30).char(), x > 0), lambda n: [(n(5), n(77))])
 product("linear", "transpose_f32(panel", F.linear, [(75, 130), (301, 130), (301,)])
 product("copied_scalars", "scalars0", lambda a, b: a.T @ b, [(700, 130), (700, 203)])

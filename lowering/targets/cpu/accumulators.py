@@ -13,6 +13,7 @@ from lowering.targets.cpu.staging import CpuSweep
 from lowering.targets.cpu.text import literal
 
 LONG_SUM = 512  # additions in each lane
+LONG_CHAIN = 32  # additions, beyond which the processor cannot start on other work meanwhile
 
 
 class Accumulator(ABC):
@@ -52,6 +53,12 @@ class Accumulator(ABC):
 class Reduction(Accumulator):
     stage: Reduce
 
+    def __init__(self, state: State, printer: ExpressionPrinter, costs: Costs) -> None:
+        super().__init__(state, printer, costs)
+        stage = self.stage
+        is_chain = not state.slots and costs.vectors(stage.over, None, self.lane) >= LONG_CHAIN
+        self._takes_turns = is_chain and stage.reducer is SUM and stage.dtype.is_floating_point
+
     @property
     def type(self) -> str:
         stage = self.stage
@@ -62,7 +69,8 @@ class Reduction(Accumulator):
             isinstance(x, Piece) for x in walk(stage.operands, lambda x: isinstance(x, Stage))
         )
         cascades = is_long and stage.reducer is SUM and stage.dtype == torch.float32
-        return f"{'long_' * cascades}{stage.reducer.name}_{NAMES[stage.dtype]}"
+        kind = "two_" * self._takes_turns + "long_" * cascades + stage.reducer.name
+        return f"{kind}_{NAMES[stage.dtype]}"
 
     def update(self, update: Update) -> None:
         dtype, vector = self.stage.dtype, self.vector(update.operands[0])

@@ -4,7 +4,23 @@ import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from lowering.ir import OPS, Axes, Axis, Cutoff, Map, Scan, Stage, TopK, Value, volume, without
+from lowering.ir import (
+    OPS,
+    Axes,
+    Axis,
+    Broadcast,
+    Const,
+    Cutoff,
+    InRange,
+    Map,
+    Scan,
+    Scatter,
+    Stage,
+    TopK,
+    Value,
+    volume,
+    without,
+)
 from lowering.schedule import Indexing, Place
 from lowering.schedule.bundles import Bundle
 from lowering.schedule.places import needed, unit_axis
@@ -127,7 +143,10 @@ class Costs:
             return bundle.over[0], Method.CUTOFF
         topk = bundle.topk
         if topk is None or topk.k == 1:
-            return min(sweeps, key=sweeps.__getitem__), Method.BEST if topk else None
+            lane = min(sweeps, key=sweeps.__getitem__)
+            if _only_scatters(bundle, lane, places):
+                return None, None
+            return lane, Method.BEST if topk else None
         methods = [Method.POOL, *([] if is_streamed else [Method.ROW, self._network(topk)])]
         if (
             not is_streamed
@@ -189,6 +208,16 @@ class Costs:
 
 def is_costly(value: Value) -> bool:
     return isinstance(value, Scan) or (isinstance(value, Map) and OPS[value.op].costly)
+
+
+def _only_scatters(bundle: Bundle, lane: Axis | None, places: Mapping[Value, Place]) -> bool:
+    """Whether the lanes would have nothing to do together, before they write one by one."""
+    computed = (x for x in needed(bundle.roots, places) if x not in places)
+    return (
+        not bundle.stages
+        and all(isinstance(x, Scatter) and lane in x.over for x in bundle.stores)
+        and all(isinstance(x, Const | Broadcast | InRange) for x in computed)
+    )
 
 
 def _work(value: Value) -> float:

@@ -91,7 +91,11 @@ class ExpressionPrinter(Visitor):
         self.code(f"__builtin_prefetch({pointer});")
 
     def write(self, write: Write) -> None:
-        self.store(write.window, self.get(write.source, lane_type(write.window.place.dtype)))
+        source, dtype = write.source, write.window.place.dtype
+        is_rounded = source in self._exact or not isinstance(source.value, Cast)
+        self.store(
+            write.window, self.get(source, lane_type(dtype)), is_rounded and source.dtype == dtype
+        )
 
     def put(self, put: Put) -> None:
         window, combine, when = put.window, put.scatter.combine, put.when
@@ -103,7 +107,8 @@ class ExpressionPrinter(Visitor):
             old = f"load_{name}({self.pointer(window)}, {count})"
             guard = self.code.indented(f"if ({self.get(when)}[0]) {{", "}") if when else None
             with guard or nullcontext():
-                self.store(window, _applied(combine, [old, new], dtype) if combine else new)
+                vector = _applied(combine, [old, new], dtype) if combine else new
+                self.store(window, vector, not combine and put.source.dtype == dtype)
             return
         offsets = offsets or f"convert(LANE_NUMBERS, vi64){scaled(address.stride(self.lane))}"
         chosen = f"first_lanes({count})" + (f" & {self.get(when)}" if when else "")
@@ -123,8 +128,11 @@ class ExpressionPrinter(Visitor):
                 held = self.held_as(source)
                 count = self.lanes_in_use(compute.mask) if self.lane in result.axes else "1"
                 arguments = f"{self.get(operands[0], held)}, {c_size(size)}, {count}, &strayed"
-                checked = f"in_range_{NAMES[held]}({arguments})"
-                self.assign(result, _converted(checked, held, self.held_as(result.value)))
+                if (held, wanted := self.held_as(result.value)) == (torch.int64, torch.int32):
+                    self.assign(result, f"narrowed_in_range({arguments})")
+                else:
+                    checked = f"in_range_{NAMES[held]}({arguments})"
+                    self.assign(result, _converted(checked, held, wanted))
             case Map(op):
                 self.assign(result, self._map(op, operands, result))
 
@@ -157,8 +165,10 @@ class ExpressionPrinter(Visitor):
         lanes = _converted("LANE_NUMBERS", torch.int32, dtype)
         return f"{start} + {lanes}" + ("" if stride == 1 else f" * ({name})({c_size(stride)})")
 
-    def store(self, window: Window, vector: str) -> None:
+    def store(self, window: Window, vector: str, is_rounded: bool = False) -> None:
         name, pointer = element_name(window.place.dtype), self.pointer(window)
+        if is_rounded and window.place.dtype == torch.bfloat16:  # for which that takes long
+            name = f"rounded_{name}"
         stride, count = window.address.stride(self.lane), self.lanes_in_use(window.mask)
         if stride in (0, 1):
             count = "1" if stride == 0 else "LANES" if window.place.padded is self.lane else count

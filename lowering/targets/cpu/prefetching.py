@@ -9,6 +9,7 @@ AHEAD_BYTES = 6 << 10  # in all the streams together
 STREAMS = 4  # as in `vector.h`
 LARGE_BYTES = 1 << 20
 SMALL_BYTES = 64 << 10
+MOST_JUMPS = 16
 
 
 def lookahead(
@@ -24,6 +25,7 @@ def lookahead(
         for cut in tile.constraints
         if cut.size != cut.axis.size
     ]
+    whole = [(index.stride(axis), axis.size) for axis in order]
     run: Size = 1  # elements that are read one after another
     for stride, count in reversed(between_tiles + steps):
         run_bytes = costs.estimate(run) * itemsize
@@ -34,7 +36,10 @@ def lookahead(
         if normal(stride) == run:
             run = normal(run * count)
         elif stride != 0:
-            return stride * min(ceil_div(ahead, run_bytes), 16)
+            jumps = min(ceil_div(ahead, run_bytes), MOST_JUMPS)
+            if (stride, count) not in whole or costs.estimate(count) > jumps:
+                return stride * jumps
+            ahead //= costs.estimate(count)  # that would be past its end: these are streams
     return ahead // itemsize
 
 

@@ -208,7 +208,9 @@ def _is_wide(kernel: Kernel) -> bool:
     sums = [scan for scan in kernel.scans if scan.op == "add"]
     terms = (x for x in walk(sums, stop=lambda x: x not in sums) if isinstance(x, Cast | Scan))
     doubles = {value for value in kernel.values if value.dtype == torch.float64}
-    return bool(doubles - set(terms)) or any(stage.dtype == torch.int64 for stage in kernel.stages)
+    is_all_int64 = bool(kernel.inputs) and {x.dtype for x in kernel.values} <= {torch.int64}
+    has_int64_stage = any(stage.dtype == torch.int64 for stage in kernel.stages)
+    return bool(doubles - set(terms)) or has_int64_stage or is_all_int64
 
 
 def _check_scans(schedule: CpuSchedule) -> None:

@@ -43,7 +43,8 @@ INLINE vf32 round_to_bf16(vf32 v) {
     return where_f32(v != v, splat_f32(__builtin_nanf("")), (vf32)nearest);
 }
 INLINE vf32 widen_bf16(vu16 v) { return (vf32)(widen_u16(v) << 16); }
-INLINE vu16 narrow_bf16(vf32 v) { return (vu16)narrow_i16((vi32)round_to_bf16(v) >> 16); }
+INLINE vu16 narrow_rounded_bf16(vf32 v) { return (vu16)narrow_i16((vi32)v >> 16); }
+INLINE vu16 narrow_bf16(vf32 v) { return narrow_rounded_bf16(round_to_bf16(v)); }
 
 INLINE vf32 widen_f16(vu16 v) {
     vf32 wide;
@@ -75,14 +76,14 @@ INLINE vu16 narrow_f16(vf32 v) {
 INLINE vf32 round_to_f16(vf32 v) { return widen_f16(narrow_f16(v)); }
 
 // The first `count` bytes, of at most 8. Two reads overlap where one would go too far.
-#define READ(T, from) ({ T part; __builtin_memcpy(&part, from, sizeof part); (uint64_t)part; })
-#define READ_ENDS(T, from, count) \
-    (READ(T, from) | READ(T, from + count - sizeof(T)) << 8 * (count - sizeof(T)))
+#define BYTES_OF(T, from) ({ T part; __builtin_memcpy(&part, from, sizeof(T)); (uint64_t)part; })
+#define BOTH_ENDS(T, from, count)                                                                 \
+    (BYTES_OF(T, from) | BYTES_OF(T, from + count - sizeof(T)) << 8 * (count - sizeof(T)))
 INLINE uint64_t read_word(const char *from, int count) {
-    if (count >= 8) return READ(uint64_t, from);
-    if (count >= 4) return READ_ENDS(uint32_t, from, count);
-    if (count >= 2) return READ_ENDS(uint16_t, from, count);
-    return count > 0 ? READ(u8, from) : 0;
+    if (count >= 8) return BYTES_OF(uint64_t, from);
+    if (count >= 4) return BOTH_ENDS(uint32_t, from, count);
+    if (count >= 2) return BOTH_ENDS(uint16_t, from, count);
+    return count > 0 ? BYTES_OF(u8, from) : 0;
 }
 
 // Moves the first `n` elements of a vector, and touches no memory past them. The vector is put
@@ -92,7 +93,8 @@ INLINE void read_lanes(void *vector, const char *from, int n, int size) {
 #if defined(__AVX512BW__)
     UNROLLED for (int at = 0; at < whole; at += 64) {
         const VECTOR(char, 64) raw = __builtin_ia32_loaddquqi512_mask(
-            from + at, (VECTOR(char, 64)){0}, __builtin_ia32_bzhi_di(-1, most(count - at, 0)));
+            (const void *)(from + at), (VECTOR(char, 64)){0},
+            __builtin_ia32_bzhi_di(-1, most(count - at, 0)));
         __builtin_memcpy((char *)vector + at, &raw, least(whole, 64));
     }
     return;
@@ -126,6 +128,10 @@ INLINE void write_lanes(void *to, const void *vector, int n, int size) {
     __builtin_memcpy(to, vector, n * size);
 }
 
+// What a lane gets if `n` are in use. To read the first element again takes no branch.
+#define LANE_OF(n, lane, from, own, first)                                                        \
+    (__builtin_constant_p(n) ? (lane < (n) ? from[own] : 0) : from[lane < (n) ? own : first])
+
 // For elements of type T, packed in vectors of type PACKED, and held in vectors of type V.
 #define DEFINE_MEMORY(name, T, PACKED, V, widen, narrow)                                          \
     typedef PACKED __attribute__((aligned(1), may_alias)) unaligned_##name;                       \
@@ -140,7 +146,7 @@ INLINE void write_lanes(void *to, const void *vector, int n, int size) {
     INLINE V pack_##name(const T *v) { return widen((PACKED){EACH_LANE(ELEMENT_AT, v)}); }        \
     INLINE V load_strided_##name(const T *from, i64 stride, int n) {                              \
         T v[LANES];                                                                               \
-        UNROLLED for (int i = 0; i < LANES; i++) v[i] = from[i < n ? i * stride : 0];             \
+        UNROLLED for (int i = 0; i < LANES; i++) v[i] = LANE_OF(n, i, from, i * stride, 0);       \
         return pack_##name(v);                                                                    \
     }                                                                                             \
     INLINE void store_##name(T *to, V value, int n) {                                             \
@@ -159,6 +165,7 @@ DEFINE_MEMORY(i32, i32, vi32, vi32, , )
 DEFINE_MEMORY(i64, i64, vi64, vi64, , )
 DEFINE_MEMORY(f16, f16, vu16, vf32, widen_f16, narrow_f16)
 DEFINE_MEMORY(bf16, bf16, vu16, vf32, widen_bf16, narrow_bf16)
+DEFINE_MEMORY(rounded_bf16, bf16, vu16, vf32, widen_bf16, narrow_rounded_bf16)
 DEFINE_MEMORY(i16, i16, vi16, vi32, widen_i16, narrow_i16)
 DEFINE_MEMORY(i8, i8, vi8, vi32, widen_i8, narrow_i8)
 DEFINE_MEMORY(u8, u8, vu8, vi32, widen_u8, narrow_u8)
@@ -173,7 +180,7 @@ DEFINE_MEMORY(flag, flag, vu8, vbool, widen_flag, narrow_flag)
         const __auto_type at = offsets;                                                           \
         name found[LANES];                                                                        \
         UNROLLED for (int lane = 0; lane < LANES; lane++)                                         \
-            found[lane] = table[at[lane < (n) ? lane : 0]];                                       \
+            found[lane] = LANE_OF(n, lane, table, at[lane], at[0]);                               \
         pack_##name(found);                                                                       \
     })
 
@@ -250,14 +257,29 @@ DEFINE_TRANSPOSE(f32, f16, load_f16)
 DEFINE_TRANSPOSE(f32, bf16, load_bf16)
 DEFINE_TRANSPOSE(i32, i32, load_i32)
 DEFINE_TRANSPOSE(i32, i8, load_i8)
+#if WIDE_LANES == LANES
 DEFINE_TRANSPOSE(f64, f64, load_f64)
 DEFINE_TRANSPOSE(i64, i64, load_i64)
+#else
+#define DEFINE_PLAIN_TRANSPOSE(T)                                                                 \
+    static __attribute__((unused)) void transpose_##T(                                            \
+        T *to, i64 to_stride, const T *from, i64 from_stride, i64 rows, i64 columns) {            \
+        for (i64 row = 0; row < rows; row += LANES)                                               \
+            for (i64 column = 0; column < columns; column++)                                      \
+                UNROLLED for (int i = 0; i < LANES; i++)                                          \
+                    to[column * to_stride + row + i] =                                            \
+                        from[least(row + i, rows - 1) * from_stride + column];                    \
+    }
+DEFINE_PLAIN_TRANSPOSE(f64)
+DEFINE_PLAIN_TRANSPOSE(i64)
+#endif
 
-// A user's index. One that is out of range is reported, and reads as 0 meanwhile.
+// A user's index. One that is out of range is reported, and reads as 0 meanwhile. With a branch,
+// no address waits for the test.
 INLINE i64 in_range(i64 index, i64 size, int *strayed) {
-    const int fits = (uint64_t)index < (uint64_t)size;
-    *strayed |= !fits;
-    return fits ? index : 0;
+    if (__builtin_expect_with_probability((uint64_t)index < (uint64_t)size, 1, 1)) return index;
+    *strayed = 1;
+    return 0;
 }
 
 INLINE vi32 in_range_i32(vi32 index, i64 size, int n, int *strayed) {
@@ -270,4 +292,15 @@ INLINE vi64 in_range_i64(vi64 index, i64 size, int n, int *strayed) {
     vbool fits = compare_wide(index, >=, splat_i64(0)) & compare_wide(index, <, splat_i64(size));
     *strayed |= bits(~fits & first_lanes(n));
     return index & convert(fits, vi64);
+}
+
+// The same, for a size that fits in 32 bits.
+INLINE vi32 narrowed_in_range(vi64 index, i64 size, int n, int *strayed) {
+    const union { vi64 whole; vi32 halves[2]; } words = {index};
+    const vi32 low = shuffle(words.halves[0], words.halves[1], EVERY_OTHER, 0);
+    const vi32 high = shuffle(words.halves[0], words.halves[1], EVERY_OTHER, 1);
+    const vbool strays = (high != 0) | ((vu32)low >= (uint32_t)size);
+    if (__builtin_expect(!bits(strays), 1)) return low;
+    *strayed |= bits(strays & first_lanes(n));
+    return low & ~strays;
 }

@@ -26,6 +26,21 @@ INLINE void long_sum_f32_add(long_sum_f32 *sum, vf32 v) {
 }
 INLINE vf32 long_sum_f32_lanes(long_sum_f32 *sum) { return sum->earlier + sum->recent; }
 
+// Two sums take turns, so that an addition need not wait for the one before it.
+#define DEFINE_PAIR(sum, T)                                                                       \
+    typedef struct { sum now, next; } two_##sum;                                                  \
+    INLINE two_##sum two_##sum##_start(void) { return (two_##sum){sum##_start(), sum##_start()}; }\
+    INLINE void two_##sum##_add(two_##sum *two, v##T v) {                                         \
+        sum##_add(&two->now, v);                                                                  \
+        *two = (two_##sum){two->next, two->now};                                                  \
+    }                                                                                             \
+    INLINE v##T two_##sum##_lanes(two_##sum *two) {                                               \
+        return sum##_lanes(&two->now) + sum##_lanes(&two->next);                                  \
+    }
+DEFINE_PAIR(sum_f32, f32)
+DEFINE_PAIR(sum_f64, f64)
+DEFINE_PAIR(long_sum_f32, f32)
+
 // NaN is tracked beside the result, which keeps its test off the chain of dependent instructions.
 #define DEFINE_EXTREME(name, T, BITS, better, worst)                                              \
     typedef struct { v##T best; BITS nan; } name##_##T;                                           \

@@ -4,14 +4,6 @@
 #include "functions.h"
 #include "memory.h"
 
-// Compilers shuffle lane by lane past a register's width, so 64-bit types go half by half.
-#if LANES == 16
-#define HALF 8
-#elif LANES == 8
-#define HALF 4
-#else
-#define HALF 2
-#endif
 #ifdef __clang__
 #define shuffle_of(lanes, a, b, f, x) __builtin_shufflevector(a, b, PASTE(EACH_OF_, lanes)(f, x, 0))
 #else
@@ -85,9 +77,9 @@
     DEFINE_SCAN(minimum, T, lanes, MINIMUM, highest)                                              \
     DEFINE_PRODUCT_SCAN(T)
 DEFINE_SCANS(f32, LANES, -__builtin_inff(), __builtin_inff())
-DEFINE_SCANS(f64, HALF, -__builtin_inf(), __builtin_inf())
+DEFINE_SCANS(f64, WIDE_LANES, -__builtin_inf(), __builtin_inf())
 DEFINE_SCANS(i32, LANES, INT32_MIN, INT32_MAX)
-DEFINE_SCANS(i64, HALF, INT64_MIN, INT64_MAX)
+DEFINE_SCANS(i64, WIDE_LANES, INT64_MIN, INT64_MAX)
 
 // The logarithm of a sum of exponentials is held as a peak, and the sum relative to that.
 #define WIDEST_GAP 80  // past which the lesser sum is lost anyway, and to underflow is slow

@@ -2,7 +2,6 @@
 #pragma once
 #include "memory.h"
 
-#define ODD(x, lane) (2 * (lane) + 1)
 
 #define DEFINE_BLOCK(T)                                                                           \
     /* Ends a stretch of the depth. */                                                            \
@@ -15,7 +14,7 @@
             const int left = (count + merged - 1) / merged;                                       \
             UNROLLED for (int i = 0; i < (left + 1) / 2; i++) {                                   \
                 const v##T a = v[2 * i], b = v[least(2 * i + 1, left - 1)];                       \
-                v[i] = shuffle(a, b, EVEN, 0) + shuffle(a, b, ODD, 0);                            \
+                v[i] = shuffle(a, b, EVERY_OTHER, 0) + shuffle(a, b, EVERY_OTHER, 1);             \
             }                                                                                     \
         }                                                                                         \
     }                                                                                             \

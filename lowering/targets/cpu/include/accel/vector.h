@@ -22,6 +22,15 @@
 #define AVX 1
 #endif
 
+// The lanes of a 64-bit type that fill a register. Compilers shuffle lane by lane past that width.
+#if LANES == 16 || AVX512
+#define WIDE_LANES 8
+#elif LANES == 8 || (LANES == 4 && defined(__AVX2__))
+#define WIDE_LANES 4
+#else
+#define WIDE_LANES 2
+#endif
+
 typedef float f32;
 typedef double f64;
 typedef int8_t i8;
@@ -140,9 +149,9 @@ DEFINE_BASICS(i64, vi64)
         union { __typeof__((a) + (b)) whole; half halves[2]; } left = {a}, right = {b};           \
         vi32 low = (vi32)(left.halves[0] op right.halves[0]);                                     \
         vi32 high = (vi32)(left.halves[1] op right.halves[1]);                                    \
-        shuffle(low, high, EVEN, 0);                                                              \
+        shuffle(low, high, EVERY_OTHER, 0);                                                       \
     })
-#define EVEN(x, lane) (2 * (lane))
+#define EVERY_OTHER(first, lane) ((first) + 2 * (lane))
 
 // `larger` and `smaller` return `b` if either is NaN.
 #define DEFINE_ORDER(T)                                                                           \

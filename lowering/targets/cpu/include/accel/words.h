@@ -27,7 +27,6 @@ typedef VECTOR(word, WIDTH) __attribute__((aligned(8), may_alias)) words;
 #define shuffle_words(a, b, f, x) __builtin_shuffle(a, b, (words){EACH_WORD(f, x)})
 #endif
 #define SECOND_IF(bit, lane) ((lane) + ((lane) & (bit) ? WIDTH : 0))
-#define EVERY_OTHER(first, lane) (2 * (lane) + (first))
 
 INLINE void order_pair(words *low, words *high) {
     const words a = *low, b = *high;
