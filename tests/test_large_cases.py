@@ -10,6 +10,7 @@ import pytest
 
 from accel_backend.runtime import cpu
 from tests.large_cases import SEEDS, compare
+from tests.nki.kernels import conditions
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", SEEDS)]
 
@@ -24,4 +25,5 @@ def test_on_the_cpu(seed, monkeypatch):
 
 
 def test_on_the_simulator(seed):
-    compare(seed, "nki", elements=4e5)
+    with conditions(cores=2):
+        compare(seed, "nki", elements=4e5)

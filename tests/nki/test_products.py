@@ -68,6 +68,13 @@ def test_equals_eager(program, condition):
     assert kernel.inspect("trn1").estimated_seconds > 0
 
 
+def test_both_cores_meet_the_experts_in_an_odd_number_of_tiles():
+    tensors = whole(248, 2), whole(10, 300, 2), torch.randint(10, (248,))
+    with conditions(cores=2):
+        (kernel,) = check(lambda x, w, e: x[:, None] @ w[e].mT, *tensors, exact=True).kernels
+    assert "axis r1: 300 in tiles of 100" in kernel.source
+
+
 @pytest.mark.parametrize("condition", SOME_SLOW)
 def test_integer_sums_beyond_float32_are_exact(condition):
     left, right = torch.randint(100, 128, (2, 24, 2200), dtype=torch.int8)

@@ -12,6 +12,7 @@ from lowering.loops import (
     Note,
     Put,
     Recall,
+    RunLoop,
     Seed,
     Start,
     Update,
@@ -166,4 +167,4 @@ class Printer(ProductPrinter):
 
 def _has_rolled_loop(loop: Loop) -> bool:
     inner = (each for each in statements(loop.body) if isinstance(each, Loop))
-    return any(isinstance(each.level.constraint, Rolled) for each in inner)
+    return any(isinstance(x, RunLoop) or isinstance(x.level.constraint, Rolled) for x in inner)
