@@ -53,6 +53,14 @@ def test_the_second_core_does_not_repeat_the_first(rows):
     assert sum(launch.hbm_bytes for launch in launches) < 1.1 * x.nbytes
 
 
+def test_the_cores_share_a_whole_tile_of_lanes_and_a_ragged_one():
+    x = whole(3, 40_000)
+    with conditions(cores=2, width=24, most_unrolled=20):
+        (kernel,) = check(lambda x: x.amax(1), x, exact=True).kernels
+        assert "axis lane: 255" in kernel.source and "fori_loop" in kernel.source
+        assert kernel.inspect("trn2").hbm_bytes < 1.3 * x.nbytes
+
+
 def test_the_steps_of_a_launch_agree_on_a_quotient(monkeypatch):
     """The k-th largest is found in one step, and compared with in another."""
 
@@ -73,6 +81,16 @@ def test_the_few_scores_of_a_product_are_spread_out_through_memory(dtype, monkey
     with conditions(cores=2):
         report = check(lambda q, c, m: (q @ c.T).masked_fill(m, -99).max(1), *operands, exact=True)
     assert f"between0 = nl.ndarray((3, 300), {nki_type(dtype)}" in report.kernels[0].source
+
+
+def test_a_scan_of_few_rows_is_scattered_from_all_the_partitions():
+    def fn(x):
+        ordered, order = x.sort(stable=True)
+        return torch.empty_like(x).scatter(1, order, ordered.abs().cumsum(1))
+
+    with conditions(cores=2):
+        (kernel,) = check(fn, whole(2, 3000), exact=True).kernels
+    assert "axis r0: 2, across" not in kernel.source.rpartition("\ndef step")[2]
 
 
 def test_the_short_side_of_a_product_is_split_whole(monkeypatch):

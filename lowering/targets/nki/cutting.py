@@ -1,4 +1,4 @@
-"""Cuts a kernel into steps, which hand dense tensors on: at a selection, or after a product."""
+"""Cuts a kernel into steps, which hand dense tensors on: at a selection, a product or a scan."""
 
 from dataclasses import replace
 from functools import partial
@@ -89,13 +89,19 @@ def cut_at(kernel: Kernel, number: int) -> tuple[Kernel | None, Kernel, Kernel |
 def cut_after_product(kernel: Kernel) -> tuple[Kernel, Kernel]:
     """The kernel's one product, as it is rounded, and all that reads it."""
     kernel = without_broadcasts(kernel)
-    (dot,) = kernel.dots
-    reader, *others = (value for value in kernel.values if dot in value.operands)
-    scores = reader if isinstance(reader, Cast) and not others else dot
-    store = store_densely(scores, (*kernel.rows, *without(dot.axes, kernel.rows)))
-    rewrite = Rewriter(
-        change=lambda old, x: Load(store.buffer, store.index) if old is scores else x
-    )
+    return _cut_after(kernel, *kernel.dots)
+
+
+def cut_after_scan(kernel: Kernel) -> tuple[Kernel, Kernel]:
+    kernel = without_broadcasts(kernel)
+    return _cut_after(kernel, *kernel.scans)
+
+
+def _cut_after(kernel: Kernel, made: Value) -> tuple[Kernel, Kernel]:
+    reader, *others = (value for value in kernel.values if made in value.operands)
+    last = reader if isinstance(reader, Cast) and not others else made
+    store = store_densely(last, (*kernel.rows, *without(made.axes, kernel.rows)))
+    rewrite = Rewriter(change=lambda old, x: Load(store.buffer, store.index) if old is last else x)
     return _step(kernel, [store]), _step(kernel, [rewrite(each) for each in kernel.stores])
 
 

@@ -17,7 +17,7 @@ from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CHIPS, PARTITIONS
 from lowering.targets.nki.collisions import spare_bytes
 from lowering.targets.nki.costs import BARRIER_SECONDS, DMA_LATENCY_SECONDS, LAUNCH_SECONDS
-from lowering.targets.nki.cutting import cut_after_product, cut_at
+from lowering.targets.nki.cutting import cut_after_product, cut_after_scan, cut_at
 from lowering.targets.nki.estimate import Estimate
 from lowering.targets.nki.families import layouts
 from lowering.targets.nki.few_rows import dealt_out, lanes_of, splits, with_lanes
@@ -63,6 +63,8 @@ def _fastest(kernel: Kernel, sizes: Sizes, spans: Spans, may_split: bool = True)
             yield partial(_around_routine, kernel, number, sizes, spans)
         if _has_narrow_product(kernel):
             yield partial(_after_product, kernel, sizes, spans)
+        if _scatters_a_narrow_scan(kernel):
+            yield partial(_after_scan, kernel, sizes, spans)
         if dealt := dealt_out(kernel):
             yield partial(_printed, dealt, sizes, spans)
         for kernels in splits(kernel, sizes) if may_split else ():
@@ -128,6 +130,19 @@ def _after_product(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Step]:
     product, rest = cut_after_product(kernel)
     _check_scores(product)
     return _printed(product, sizes, spans) + _fastest(rest, sizes, spans)
+
+
+def _scatters_a_narrow_scan(kernel: Kernel) -> bool:
+    """Whether each transfer would write just one element for each of its few rows."""
+    if not kernel.scatters or len(kernel.scans) != 1 or volume(kernel.rows) >= PARTITIONS:
+        return False
+    return set(kernel.rows) <= set(kernel.scans[0].axes) and not kernel.stages
+
+
+def _after_scan(kernel: Kernel, sizes: Sizes, spans: Spans) -> list[_Step]:
+    scan, rest = cut_after_scan(kernel)
+    steps = _fastest(scan, sizes, spans)
+    return steps + _fastest(rest, sizes, steps[-1].spans)
 
 
 def _check_scores(maker: Kernel) -> None:

@@ -22,9 +22,10 @@ def loop_constraints(estimate: Estimate) -> tuple[Constraint, ...]:
             trips = layout.trips(axis)
             budget = MOST_UNROLLED * (_SKIPPING_ALLOWANCE if axis in bounding else 1)
             most = max(1, int(budget // max(1, instructions)))
-            count = trips
-            if trips > most:
-                count = _block(axis.size // layout.tiles[axis], most)
+            count, whole_tiles = trips, axis.size // layout.tiles[axis]
+            # One trip and a rest take as much code either way, but only unrolled are they shared.
+            if trips > most and whole_tiles > 1:
+                count = _block(whole_tiles, most)
             unrolled[axis] = min(count, unrolled.get(axis, trips))
             instructions *= unrolled[axis]
         return instructions
