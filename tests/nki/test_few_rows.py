@@ -30,6 +30,7 @@ PROGRAMS = {
     "no stage": (lambda x, y: x * y + 1, lambda: [awkward(32, 1600), whole(32, 1)]),
     "overlapping parts": (lambda x, y: x * y + 1, lambda: [awkward(32, 1601), whole(32, 1)]),
     "a window": (latest_tokens, lambda: [whole(6, 1, 385), whole(6, 385, 18)]),
+    "a running maximum": (lambda x: x.cummax(1).values, lambda: [whole(40, 131).abs().cumsum(1)]),
     "a scan": (lambda x: x.abs().cumsum(-1), lambda: [whole(40, 120)]),
 }
 

@@ -26,6 +26,7 @@ from lowering.ir import (
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.values import UNSET
 from lowering.passes.broadcast import without_broadcasts
+from lowering.passes.folds import lower_folds
 from lowering.schedule.split import can_split, split
 from lowering.sizes import Sizes
 from lowering.targets.nki.chips import CORES, PARTITIONS
@@ -47,6 +48,8 @@ def splits(kernel: Kernel, sizes: Sizes) -> Iterator[list[Kernel]]:
             *partial, last = split(kernel, axis, parts, sizes, alignment=1)
             if axis in _free_axes(last):  # now that the stages over it are merged
                 last = replace(last, rows=ordered((*last.rows, axis)))
+            if any(axis in scan.over and scan.op != "add" for scan in kernel.scans):
+                partial = [without_limits(lower_folds(x), masks_extremes=True) for x in partial]
             if 0 < len(partial) < _MOST_STEPS:
                 yield [*partial, last]
 

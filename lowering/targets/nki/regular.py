@@ -17,10 +17,11 @@ def extent(buffer: Buffer) -> int:
     return 1 + sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True))
 
 
-def without_limits(kernel: Kernel) -> Kernel:
+def without_limits(kernel: Kernel, masks_extremes: bool = False) -> Kernel:
     """Make the parts of a split equally long, since they lie side by side on the partitions.
 
-    All but the last then run on into the next, which a sum or a ranking has to mask.
+    All but the last then run on into the next, which a sum or a ranking has to mask. An extreme
+    need not, unless it is read as that of its own part alone.
     """
     cut = next((axis for axis in kernel.axes if axis.limit is not None), None)
     if cut is None:
@@ -41,8 +42,8 @@ def without_limits(kernel: Kernel) -> Kernel:
                     ir.Map("where", (is_own, x, ir.Const(0, x.dtype))) for x in (left, right)
                 )
                 return replace(stage, left=left, right=right)
-            case ir.Reduce(over, value, ir.SUM) if whole in over:
-                filler: float = 0
+            case ir.Reduce(over, value, how) if whole in over and (how is ir.SUM or masks_extremes):
+                filler: float = how.identity(value.dtype)
             case ir.TopK(over, value, rank, largest) if whole in over and rank:
                 filler = extremes(value.dtype)[not largest]
                 filler = math.nan if filler == math.inf and not stage.nan_first else filler
