@@ -87,9 +87,9 @@ def lookups():
 
     return (
         fn,
-        whole(140, 30),
-        torch.randint(-140, 140, (270,)),
-        torch.randint(30, (140, 29)).int().long(),
+        whole(270, 30),
+        torch.randint(-270, 270, (400,)),
+        torch.randint(30, (270, 29)).int().long(),
     )
 
 

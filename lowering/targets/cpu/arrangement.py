@@ -21,6 +21,7 @@ from lowering.ir import (
     TopK,
     Value,
     walk,
+    without,
 )
 from lowering.ir.values import result_number
 from lowering.passes.broadcast import unbroadcast
@@ -30,6 +31,7 @@ from lowering.schedule.places import needed
 from lowering.sizes import contiguous_strides
 from lowering.targets.cpu.carrying import arrange_carry
 from lowering.targets.cpu.costs import Method, is_costly
+from lowering.targets.cpu.prefetching import LARGE_BYTES
 from lowering.targets.cpu.product.arrangement import arrange_product
 from lowering.targets.cpu.product.plan import ProductPlan
 from lowering.targets.cpu.product.thin import thin_sums
@@ -152,9 +154,15 @@ class Arranger:
         is_long = self._costs.volume(bundle.over, tile.tile) > 16
         if is_wide and is_long and not (method and method.is_network):
             read = map(tile.places.get, needed(bundle.roots, tile.places))
-            if any(p and p.padded is None and p.index.axes == bundle.axes for p in read):
+            if any(p and p.padded is None and self._is_spread_over(p, bundle, tile) for p in read):
                 return ending_with(bundle.axes, *bundle.over, lane)
         return ending_with(bundle.axes, *bundle.over)
+
+    def _is_spread_over(self, place: Place, bundle: Bundle, tile: Staging) -> bool:
+        """Whether each step reads new memory. Other tasks may read a large tensor too."""
+        lacking = without(bundle.axes, place.index.axes)
+        is_large = self._costs.volume(place.index.axes) * place.dtype.itemsize >= LARGE_BYTES
+        return not lacking or (is_large and self._costs.volume(lacking, tile.tile) == 1)
 
     def _kept(self, bundle: Bundle, lane: Axis | None, tile: Staging) -> dict[Value, Place]:
         """Within a piece, a value takes the place of the one that it is made from, if it can."""
